@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks import launch, peers
+from benchmarks import launch, peers, texts
 from benchmarks.errors import BenchmarkError
 from benchmarks.lab import CORES, Lab, Samples
 from benchmarks.server import Server
@@ -68,6 +68,10 @@ def tuned(name: str, arrangement: Arrangement, weights: str | None = None, **con
     options = {"threads": arrangement.threads, **({"weights": weights} if weights else {})}
     config = {**workers(arrangement.processes), "startupTimeout": 600, **config, "handler": options}
     return Model(name, MODELS / "tuned_sentiment.py", config, {"sentiment.py": UNTUNED.handler})
+
+
+def mixed_bodies(count: int, seed: int = 0) -> list[bytes]:
+    return [json.dumps({"text": text}).encode() for text in texts.mixed(count, seed)]
 
 
 def check_mixed_requests(server: Server, model: Model) -> None:

@@ -16,12 +16,3 @@ if os.getenv("SEVERAL_PATHS") then
     return requests[turn]
   end
 end
-
-function done(summary, latency)
-  local errors = summary.errors
-  io.write(string.format(
-    '{"requests": %d, "seconds": %f, "median_ms": %f, "refused": %d, "broken": %d}\n',
-    summary.requests, summary.duration / 1e6, latency:percentile(50) / 1e3,
-    errors.status, errors.connect + errors.read + errors.write + errors.timeout
-  ))
-end

@@ -9,7 +9,7 @@ from benchmarks import peers
 from benchmarks.server import PATIENCE, Server
 from benchmarks.work import Request
 
-SCRIPT = Path(__file__).with_suffix(".lua")
+_SCRIPTS = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Load:
     requests: int
     seconds: float
     median_ms: float
+    p99_ms: float
     refused: int  # answered with a status of 400 or more
     broken: int  # not answered
 
@@ -28,13 +29,25 @@ class Load:
 def run(server: Server, request: Request, seconds: int, connections: int, paths: Sequence[str] = ()) -> Load:
     body = server.folder / "body"
     body.write_bytes(request.body)
-    output = peers.run(
-        *(("env", "SEVERAL_PATHS=1") if paths else ()),
-        *("wrk", "-t1", f"-c{connections}", f"-d{seconds}s", f"--timeout={PATIENCE}s", "-s", SCRIPT),
-        f"http://127.0.0.1:{server.ports.inference}{request.path}",
-        *("--", body, request.content_type, *paths),
-    )
-    return Load(**json.loads(output.splitlines()[-1]))
+    prefix = ("env", "SEVERAL_PATHS=1") if paths else ()
+    return _wrk(server, request, "wrk.lua", seconds, connections, [body, request.content_type, *paths], prefix)
+
+
+def each_once(server: Server, request: Request, bodies: Sequence[bytes], connections: int = 64) -> Load:
+    """Sends each of `bodies` in place of the request's own, and ends at the last answer. Nothing may fail.
+
+    Every contender does the same work. A run that ended by the clock would favour a server that leaves the costly
+    requests for last, and would not count the batches that are under way.
+    """
+    server.check(request)
+    files = [server.folder / f"body-{number}" for number in range(len(bodies))]
+    for file, body in zip(files, bodies, strict=True):
+        file.write_bytes(body)
+    load = _wrk(server, request, "wrk_each.lua", PATIENCE, connections, [request.content_type, *files])
+    if load.refused or load.broken or load.requests != len(bodies):
+        raise server.error(f"of {len(bodies)} requests, {load.requests} were answered and {load.refused} refused")
+    server.check(request)
+    return load
 
 
 def checked(server: Server, request: Request, seconds: int, connections: int = 32, paths: Sequence[str] = ()) -> Load:
@@ -50,3 +63,23 @@ def checked(server: Server, request: Request, seconds: int, connections: int = 3
     # This waits behind whatever is still queued, so the next server has the cores to itself.
     server.check(request)
     return load
+
+
+def _wrk(
+    server: Server,
+    request: Request,
+    script: str,
+    seconds: int,
+    connections: int,
+    arguments: Sequence[str | Path],
+    prefix: Sequence[str] = (),
+) -> Load:
+    whole_script = server.folder / script
+    whole_script.write_text((_SCRIPTS / script).read_text() + (_SCRIPTS / "wrk_summary.lua").read_text())
+    output = peers.run(
+        *prefix,
+        *("wrk", "-t1", f"-c{connections}", f"-d{seconds}s", f"--timeout={PATIENCE}s", "-s", whole_script),
+        f"http://127.0.0.1:{server.ports.inference}{request.path}",
+        *("--", *arguments),
+    )
+    return Load(**json.loads(output.splitlines()[-1]))
