@@ -1,7 +1,6 @@
 """The requests that a check sends, and how it compares what comes back."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +8,10 @@ from stoker.adapters.http.inputs import split_body
 from stoker.api.payloads import encode
 from stoker.domain.errors import CallFailed
 from stoker.domain.incident import Incident
+from stoker.policy.differences import Answer, differences
 from stoker.wire.orders import Header, Input
 
 _MOST_SHOWN = 300
-# A batch, or another number of threads, sums in another order.
-_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-3, 1e-4
 
 
 @dataclass(frozen=True)
@@ -56,13 +54,12 @@ class Outcome:
     def incident(self) -> Incident | None:
         return self.failure.incident if self.failure else None
 
+    @property
+    def answer(self) -> Answer:
+        return Answer(self.status, self.body)
+
     def matches(self, other: "Outcome") -> bool:
-        if not (self.is_good and other.is_good):
-            return False
-        try:
-            return self.body == other.body or _are_close(json.loads(self.body), json.loads(other.body))
-        except (ValueError, RecursionError):
-            return False
+        return self.is_good and other.is_good and not differences(self.answer, other.answer, most=1)
 
     def __str__(self) -> str:
         if self.failure:
@@ -80,17 +77,6 @@ def _excerpt(body: bytes) -> str:
         except UnicodeDecodeError:
             return f"({len(body):,} bytes that are not text)"
     return f"{text[:_MOST_SHOWN]}... ({len(body):,} bytes)" if len(text) > _MOST_SHOWN else text or "(nothing)"
-
-
-def _are_close(one: object, other: object) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_are_close(value, other[key]) for key, value in one.items())
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_are_close, one, other))
-    if isinstance(one, float) and isinstance(other, float):
-        is_close = math.isclose(one, other, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE)
-        return is_close or (math.isnan(one) and math.isnan(other))
-    return one == other
 
 
 def duration(seconds: float) -> str:
