@@ -3,14 +3,12 @@
 import asyncio
 import logging
 import signal
-import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
-import uvloop
 from cyclopts import Parameter, validators
 
 from stoker.check.answers import Sample
@@ -19,6 +17,8 @@ from stoker.check.model import check_model
 from stoker.check.properties import check_properties
 from stoker.check.repeats import FEWEST_REPEATS
 from stoker.check.report import Finding, Report, passes, print_reports, to_json
+from stoker.check.samples import read_samples
+from stoker.cli.interrupts import run_until_signal
 from stoker.cli.serve import Positive, split_setting
 from stoker.config.load import load_settings
 from stoker.config.settings import Profile, Settings
@@ -29,8 +29,6 @@ from stoker.store.targets import expand_target
 from stoker.system import processes
 from stoker.system.old_servers import find_old_server
 from stoker.telemetry.terminal import progress
-
-T = TypeVar("T")
 
 _PROFILES = {"stoker": Profile.STOKER, "torchserve": Profile.TORCHSERVE, "multi-model-server": Profile.MMS}
 
@@ -59,7 +57,7 @@ def check(
     target
         A handler .py file, a model folder, an archive, a store of those, or a .properties file.
     input
-        A request's body, to check answers, latency, leaks, batches and preload_model. Can be repeated.
+        A request's body or a folder of them, to check answers, leaks, batches and preload_model. Can be repeated.
     content_type
         Of the inputs. By default it goes by a file's name, else by its content.
     repeat
@@ -91,13 +89,17 @@ def check(
             reports = [check_properties(Path(target), profile, flags)]
         else:
             settings = load_settings(profile, file=config, flags=flags, serves=False)
-            samples = [Sample.read(path, content_type) for path in input or ()]
+            samples = read_samples(input or (), content_type)
             models = [
                 replace(each, pinned={"batch_size": batch_size} if batch_size else {}) for each in expand_target(target)
             ]
             if pdb:
-                return _run(_debug(settings, models, samples, batch_size or 1), signal.SIGTERM, signal.SIGHUP)
-            reports = _run(_check_all(settings, models, samples, repeat), signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+                return run_until_signal(
+                    _debug(settings, models, samples, batch_size or 1), signal.SIGTERM, signal.SIGHUP
+                )
+            reports = run_until_signal(
+                _check_all(settings, models, samples, repeat), signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+            )
     except StokerError as error:
         if not json:
             raise
@@ -132,25 +134,3 @@ async def _debug(settings: Settings, models: Sequence[Registration], samples: Se
     if status < 0:
         raise StokerError(f"The handler was ended by {processes.signal_name(-status)}.", "Check it without --pdb.")
     return min(status, 1)
-
-
-def _run(work: Coroutine[Any, Any, T], *stop_on: signal.Signals) -> T:
-    """A signal ends the workers and clears the scratch folder before it ends this process."""
-    received: list[int] = []
-
-    async def guarded() -> T:
-        task = asyncio.current_task()
-
-        def stop(number: int) -> None:
-            if task and not received:
-                received.append(number)
-                task.cancel()
-
-        for number in stop_on:
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        return await work
-
-    try:
-        return uvloop.run(guarded())
-    except asyncio.CancelledError:
-        sys.exit(128 + received[0])
