@@ -141,6 +141,16 @@ def test_workers_share_the_cpus_unless_the_user_has_chosen(fresh, own):
     assert fresh.predict("m", json={}).text == (own or str(max(1, usable_cpus() // 2)))
 
 
+def test_threads_in_a_models_yaml_overrides_the_environment_for_that_model_alone(fresh):
+    fresh.env |= {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
+    for name in ("chosen", "other"):
+        source = "import torch\ndef handle(batch, context):\n    return [torch.get_num_threads()]\n"
+        fresh.write(f"{name}/handler.py", source)
+    fresh.write("chosen/model-config.yaml", "threads: 1\n")
+    fresh.serve("chosen", "other", "--workers", 1)
+    assert [fresh.predict(name, json={}).json() for name in ("chosen", "other")] == [1, min(2, psutil.cpu_count(False))]
+
+
 def test_the_front_never_loads_torch(fresh):
     fresh.serve(fresh.write("m.py", "import torch\n" + ECHO))
     assert fresh.predict("m", json=[1]).json() == [1]

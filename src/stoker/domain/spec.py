@@ -45,6 +45,14 @@ class Tuning:
     max_workers: int = _key(
         0, "maxWorkers", "count", "Workers above this number are stopped.", shown_default="`minWorkers`"
     )
+    threads: int = _key(
+        0,
+        "threads",
+        "count",
+        "The threads that each worker's numerical libraries use. It overrides `OMP_NUM_THREADS`.",
+        shown_default="the worker's share of the CPUs",
+        ours=True,
+    )
     batch_size: int = _key(1, "batchSize", "positive", "The most requests in one call of the handler.")
     # None is "auto": an idle worker never waits.
     max_batch_delay: int | None = _key(

@@ -23,8 +23,13 @@ def choose_gpus(
     return sorted(allowed, key=lambda gpu: (own_use.get(gpu, 0), all_use.get(gpu, 0)))[:count]
 
 
-def thread_variables(environment: Mapping[str, str], cpus: int, processes: int) -> dict[str, str]:
-    """A process's share of the CPUs. Workers that each take every core run several times slower."""
+def thread_variables(environment: Mapping[str, str], cpus: int, processes: int, chosen: int = 0) -> dict[str, str]:
+    """The model's `chosen` count, else a process's share of the CPUs.
+
+    Workers that each take every core run several times slower.
+    """
+    if chosen:
+        return dict.fromkeys(_THREAD_VARIABLES, str(chosen))
     if any(environment.get(name) for name in _THREAD_VARIABLES):
         return {}
     return dict.fromkeys(_THREAD_VARIABLES, str(max(1, cpus // max(1, processes))))

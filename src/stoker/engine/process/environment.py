@@ -24,7 +24,7 @@ def worker_environment(tuning: Tuning, gpus: list[int], services: Services, proc
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
     if threads := tuning.torchrun.get("OMP_NUMBER_THREADS"):
         variables["OMP_NUM_THREADS"] = str(threads)
-    variables |= thread_variables(variables, services.cpus, processes)
+    variables |= thread_variables(variables, services.cpus, processes, tuning.threads)
     if any(services.gpus[gpu].name for gpu in gpus):
         # CUDA would put the fastest card first, and a gpu_id would not be the card that NVML has measured.
         variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
