@@ -1,12 +1,20 @@
-"""Random UUIDs, at a fifth of what `uuid.uuid4` costs."""
+"""Random UUIDs, made many at a time, at a twentieth of what `uuid.uuid4` costs."""
 
+import itertools
 import os
 from collections.abc import Iterator
 
+_AT_ONCE = 256
+_FIXED = {8: b"-", 13: b"-", 14: b"4", 18: b"-", 19: b"a", 23: b"-", 36: b" "}  # by place; a space ends each id
+_WIDTH = 37
+
 
 def request_ids() -> Iterator[str]:
-    while True:
-        digits = os.urandom(15 * 256).hex()
-        for at in range(0, len(digits), 30):
-            d = digits[at : at + 30]
-            yield f"{d[:8]}-{d[8:12]}-4{d[12:15]}-a{d[15:18]}-{d[18:]}"
+    return itertools.chain.from_iterable(iter(_some_ids, None))
+
+
+def _some_ids() -> list[str]:
+    text = bytearray(os.urandom(_WIDTH * _AT_ONCE // 2).hex(), "ascii")
+    for place, character in _FIXED.items():
+        text[place::_WIDTH] = character * _AT_ONCE
+    return text.decode().split()

@@ -24,6 +24,9 @@ BULK_ABOVE = 1 << 15
 HEADER = struct.Struct("<IB")
 _RESULTS = struct.Struct("<Qd?")  # batch, seconds in the handler, last
 _RESULT = struct.Struct("<I?HII")  # index, more, status, length of the head, length of the body
+# Most frames hold one result, and are packed and unpacked in one step.
+_LONE_RESULT = struct.Struct(_RESULTS.format + _RESULT.format[1:])
+_LONE_FRAME = struct.Struct(HEADER.format + _LONE_RESULT.format[1:])
 _NUMBER = struct.Struct("<Q")
 _PICKLE_PROTOCOL = 5  # the newest that Python 3.9 reads
 
@@ -96,6 +99,11 @@ def pack_head(phrase: str, headers: dict[Any, Any]) -> bytes:
 
 
 def results_frame(number: int, seconds: float, last: bool, results: Sequence[Result]) -> bytes:
+    if len(results) == 1:
+        index, more, status, head, body = results[0]
+        size = _LONE_RESULT.size + len(head) + len(body)
+        fields = _LONE_FRAME.pack(size, RESULTS, number, seconds, last, index, more, status, len(head), len(body))
+        return fields + head + body
     parts = [b"", _RESULTS.pack(number, seconds, last)]
     size = _RESULTS.size
     for index, more, status, head, body in results:
@@ -106,6 +114,16 @@ def results_frame(number: int, seconds: float, last: bool, results: Sequence[Res
 
 
 def read_results(payload: bytes) -> tuple[int, float, bool, list[Result]]:
+    if len(payload) >= _LONE_RESULT.size:
+        number, seconds, last, index, more, status, head_size, body_size = _LONE_RESULT.unpack_from(payload)
+        body_at = _LONE_RESULT.size + head_size
+        if body_at + body_size == len(payload):
+            return (
+                number,
+                seconds,
+                last,
+                [(index, more, status, payload[_LONE_RESULT.size : body_at], payload[body_at:])],
+            )
     results = []
     try:
         number, seconds, last = _RESULTS.unpack_from(payload)

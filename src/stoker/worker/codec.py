@@ -12,7 +12,9 @@ from stoker.wire.orders import Header, Input
 
 
 def read_headers(headers: list[Header], inputs: list[Input]) -> dict[str, Any]:
-    found: dict[str, Any] = {name: {"content-type": media_type.partition(";")[0]} for name, media_type, _ in inputs}
+    found: dict[str, Any] = {}
+    for input_name, media_type, _ in inputs:
+        found[input_name] = {"content-type": media_type.partition(";")[0]}
     for name, value in headers:
         found[name.decode("latin-1")] = value.decode("utf-8", "replace")
     return found
@@ -23,7 +25,10 @@ def decode(media_type: str, content: bytes) -> Any:
     kind = parse_media_type(media_type)
     try:
         if kind.name == JSON:
-            return json.loads(kind.text_of(content) if kind.charset else content)
+            if kind.charset:
+                return json.loads(kind.text_of(content))
+            # Given bytes, json spends more on finding their encoding than on a small object. Only UTF-8 starts so.
+            return json.loads(content.decode("utf-8", "surrogatepass") if content.startswith(b'{"') else content)
         if kind.is_text:
             return kind.text_of(content)
     except (ValueError, LookupError, RecursionError):
@@ -46,6 +51,8 @@ def json_mistake(inputs: list[Input]) -> str | None:
 
 
 def is_written_as_json(item: Any) -> bool:
+    if type(item) is dict:
+        return True
     if isinstance(item, (bytes, bytearray, str)):
         return False
     return not isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -56,12 +63,14 @@ def as_bytearray(content: bytes | bytearray) -> bytearray:
 
 
 # With `indent`, json writes in Python, at twice the cost. For a flat dict these separators give the same text.
-_flat_json = json.JSONEncoder(separators=(",\n  ", ": ")).encode
+_flat_json = json.JSONEncoder(separators=(",\n  ", ": "), check_circular=False).encode
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def encode(item: Any) -> bytes:
     """Raises whatever `json` raises for an item that it cannot write."""
+    if type(item) is dict and item and _SCALARS.issuperset(map(type, (*item, *item.values()))):
+        return f"{{\n  {_flat_json(item)[1:-1]}\n}}".encode()
     if isinstance(item, (bytes, bytearray)):
         return item  # type: ignore[return-value]
     if isinstance(item, str):
@@ -71,8 +80,6 @@ def encode(item: Any) -> bytes:
         saved = io.BytesIO()
         sys.modules["torch"].save(item, saved)
         return saved.getvalue()
-    if type(item) is dict and item and _SCALARS.issuperset(map(type, (*item, *item.values()))):
-        return f"{{\n  {_flat_json(item)[1:-1]}\n}}".encode()
     return as_json(item, indent=2).encode()  # TorchServe's reply format
 
 

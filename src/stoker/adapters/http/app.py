@@ -35,6 +35,7 @@ from stoker.domain.errors import BadRequest, StokerError
 from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
 from stoker.engine.tasks import Tasks
+from stoker.wire.media_types import parse_media_type
 from stoker.wire.orders import Header, Input
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,13 @@ class _Place(NamedTuple):
     path: str
     query: bytes
     target: Target | None
+
+
+@functools.lru_cache(maxsize=32)
+def _body_type(header: bytes) -> tuple[str, bool, bool]:
+    """A Content-Type as text, whether it is a form's, and whether it declares a charset."""
+    text = header.decode("latin-1")
+    return text, text.lower().startswith(_FORMS), bool(parse_media_type(text).charset)
 
 
 class App:
@@ -124,12 +132,13 @@ class App:
                 raise too_large(self._limit)
             if exchange.has_no_room:
                 raise no_room()
-            media_type = exchange.fields.get(b"content-type", b"").decode("latin-1")
-            is_plain = b"content-encoding" not in exchange.fields and not media_type.lower().startswith(_FORMS)
-            if is_plain and self._engine.started.is_set():
+            media_type, is_form, has_charset = _body_type(exchange.fields.get(b"content-type", b""))
+            if is_form or b"content-encoding" in exchange.fields or not self._engine.started.is_set():
+                self._in_task(self._take_apart(place, exchange), exchange)
+            elif has_charset:
                 self._submit(place, exchange, [whole_body(media_type, exchange.take_body(), self._decodes)])
             else:
-                self._in_task(self._take_apart(place, exchange), exchange)
+                self._submit(place, exchange, [("body", media_type, exchange.take_body())])
         except Exception as error:
             self._fail(exchange, error)
 

@@ -9,7 +9,7 @@ from stoker.domain.spec import Tuning
 from stoker.engine.calls.job import Job
 from stoker.engine.clock import Clock
 from stoker.engine.workers.worker import Worker
-from stoker.policy.batching import seconds_to_wait
+from stoker.policy.batching import BATCHES_AHEAD, may_work_ahead, seconds_to_wait
 
 _SWEEP_SECONDS = 0.1
 
@@ -33,6 +33,7 @@ class Dispatcher:
         self._clock = clock
         self._batch_size = 1 if tuning.async_communication else tuning.batch_size
         self._delay = None if tuning.continuous_batching else tuning.max_batch_delay
+        self._may_skip_queue = self._batch_size == 1 and may_work_ahead(tuning)
         self._waiting: deque[Job] = deque()
         self._alone: deque[Job] = deque()  # from a failed batch; each runs again by itself, before the others
         self._bytes = 0
@@ -60,6 +61,11 @@ class Dispatcher:
 
     def submit(self, job: Job) -> None:
         """Raises CallFailed if there is no room."""
+        if self._may_skip_queue and not (self._waiting or self._alone):
+            # Calls handed ahead count as queued, but they cannot fill a queue of this size.
+            is_roomy = len(self._workers) * BATCHES_AHEAD <= self._tuning.job_queue_size
+            if is_roomy and (worker := self._freest()):
+                return worker.run([job])
         if self._is_full(job):
             self._drop(lambda job: not job.is_wanted, None)
             if self._is_full(job):

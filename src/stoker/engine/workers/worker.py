@@ -217,13 +217,14 @@ class Worker:
 
     def _on_frame(self, kind: int, payload: bytes) -> None:
         if kind == frames.RESULTS:
-            self._on_results(*frames.read_results(payload))
+            self._on_results(payload)
         elif kind == frames.METRICS:
             self._supervisor.measured(payload)
         elif kind == frames.SKIPPED and (batch := self.batches.pop(frames.read_skipped(payload), None)):
             self._supervisor.never_started(batch.jobs)
 
-    def _on_results(self, number: int, seconds: float, last: bool, results: list[frames.Result]) -> None:
+    def _on_results(self, payload: bytes) -> None:
+        number, seconds, last, results = frames.read_results(payload)
         batch = self.batches.get(number)
         if batch is None:
             return  # a thread of the handler streams on after its batch has ended

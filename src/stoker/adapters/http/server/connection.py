@@ -50,6 +50,7 @@ class Connection(asyncio.Protocol):
         self._parser = self._new_parser()
         self._url = b""
         self._headers: list[Header] = []
+        self._fields: dict[bytes, bytes] = {}  # the same, by lower-case name
         self._head_bytes = 0  # read since the parser last handed anything on
         self._head_hold: object = None  # it counts those
         self._in_head = True
@@ -131,13 +132,14 @@ class Connection(asyncio.Protocol):
     # What the parser calls
 
     def on_message_begin(self) -> None:
-        self._url, self._headers, self._in_head = b"", [], True
+        self._url, self._headers, self._fields, self._in_head = b"", [], {}, True
 
     def on_url(self, part: bytes) -> None:
         self._url += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.append((name, value.rstrip(b" \t")))
+        self._fields[name.lower()] = value = value.rstrip(b" \t")
+        self._headers.append((name, value))
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
@@ -148,8 +150,8 @@ class Connection(asyncio.Protocol):
         if parser.should_upgrade() or self.transport.is_closing():
             return
         method, version = parser.get_method().decode(), parser.get_http_version()
-        exchange = Exchange(self, method, self._url, version, headers, parser.should_keep_alive())
-        self._url, self._headers = b"", []  # trailers are not headers
+        exchange = Exchange(self, method, self._url, version, headers, self._fields, parser.should_keep_alive())
+        self._url, self._headers, self._fields = b"", [], {}  # trailers are not headers
         if b"transfer-encoding" in exchange.fields and self._refuses_codings(exchange):
             return
         must_wait = self._current or self._pipelined or self._drained
@@ -166,17 +168,19 @@ class Connection(asyncio.Protocol):
     def on_body(self, chunk: bytes) -> None:
         self._head_bytes = 0
         self._progress += 1
-        exchange, limits = self._arriving, self._limits
+        exchange = self._arriving
         if not exchange or exchange.is_answered:
             return self._end_upload()  # it was refused, and is read only so that the client gets to see that
-        exchange.size += len(chunk)
+        size = exchange.size = exchange.size + len(chunk)
+        if not exchange.chunks and size <= UNCOUNTED and size <= exchange.limit:
+            return exchange.chunks.append(chunk)  # most bodies end here, and `overhead` has counted this much
         if exchange.size - exchange.held > UNCOUNTED and not exchange.has_no_room:
             self._take_room(exchange)
         if exchange.size > exchange.limit or exchange.has_no_room:
             return self._hand_over_body(exchange)
         if exchange is not self._current:
             self._pause_if_backlogged()
-        chunks = exchange.chunks
+        chunks, limits = exchange.chunks, self._limits
         if chunks and len(chunks[-1]) + len(chunk) < _SMALL_CHUNK:
             chunks[-1] += chunk
         else:
@@ -194,7 +198,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         exchange, self._arriving = self._arriving, None
-        self._end_upload()
+        if self._uploaded:
+            self._end_upload()
         if exchange:
             exchange.is_whole = True
             self._hand_over_body(exchange)
@@ -311,7 +316,7 @@ class Connection(asyncio.Protocol):
                 self._refuse_for_memory()
 
     def _refuse_for_memory(self) -> None:
-        self._url, self._headers = b"", []
+        self._url, self._headers, self._fields = b"", [], {}
         if self._arriving and self._arriving.is_answered:
             self.transport.close()
         else:

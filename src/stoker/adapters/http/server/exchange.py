@@ -86,11 +86,12 @@ class Exchange:
         url: bytes,
         version: str,
         headers: list[Header],
+        fields: dict[bytes, bytes],
         keeps_alive: bool,
     ) -> None:
         self.connection, self.method, self.url, self.version = connection, method, url, version
         self.headers = headers  # in the client's spelling, which is how handlers look them up
-        self.fields = {name.lower(): value for name, value in headers}
+        self.fields = fields  # the same, by lower-case name
         self.keeps_alive = keeps_alive
         self.began = monotonic()
         self.id = ""
@@ -129,10 +130,12 @@ class Exchange:
             head = b"%s%scontent-length: %d\r\n\r\n" % (self._opening(status, phrase), lines, len(body))
         if self.method == "HEAD":
             body = b""
-        if len(body) < _JOIN_BELOW:
-            self._write(head + body)
-        elif not self.connection.transport.is_closing():
-            self.connection.transport.writelines((head, body))
+        transport = self.connection.transport
+        if not transport.is_closing():
+            if len(body) < _JOIN_BELOW:
+                transport.write(head + body)
+            else:
+                transport.writelines((head, body))
         self._end()
 
     @property
@@ -208,6 +211,7 @@ class Exchange:
     def _end(self) -> None:
         self.is_answered = True
         self.on_body = None
-        self.chunks.clear()
-        self.holds.clear()
+        if self.chunks or self.holds:
+            self.chunks.clear()
+            self.holds.clear()
         self.connection.answered(self)
