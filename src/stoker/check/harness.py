@@ -21,6 +21,7 @@ from stoker.domain.errors import CallFailed
 from stoker.domain.gpu import GpuCard
 from stoker.domain.spec import ModelSpec, Registration, Tuning
 from stoker.engine.engine import Engine
+from stoker.engine.machine import Machine
 from stoker.engine.model.model import Model
 from stoker.engine.observer import Observer
 from stoker.engine.process.environment import BOOT_SCRIPT, load_order, worker_environment
@@ -57,18 +58,19 @@ class Harness(Engine):
     spec: ModelSpec
     tuning: Tuning  # as the model would be served
 
-    def __init__(self, settings: Settings, scratch: Scratch) -> None:
+    def __init__(self, settings: Settings, scratch: Scratch, machine: Machine | None = None) -> None:
         observer = Observer()
         observer.declared_metrics = catalogue_of(settings).declared
-        super().__init__(replace(settings, load_on_demand=False), policies_of(settings), scratch, observer, None)
+        eager = replace(settings, load_on_demand=False)
+        super().__init__(eager, policies_of(settings), scratch, observer, None, machine)
         self._scratch = scratch
         self.temporary_folder = scratch.new_folder("tmp")  # the handler's, so that what it leaves can be counted
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, settings: Settings) -> AsyncIterator["Harness"]:
+    async def running(cls, settings: Settings, machine: Machine | None = None) -> AsyncIterator["Harness"]:
         with contextlib.closing(Scratch.create()) as scratch:
-            harness = cls(settings, scratch)
+            harness = cls(settings, scratch, machine)
             usual = os.environ.get("TMPDIR")
             os.environ["TMPDIR"] = str(harness.temporary_folder)
             try:

@@ -81,7 +81,11 @@ async def _copies_first_answer(
         return False
     if not all(alone.matches(answer) for _, alone in pairs):
         return True
-    # Equal inputs cannot show it. An empty one can: it gets the same answer only if it is unread, or any input would.
+    return await leaves_second_unread(harness, sample, answer, baseline.patience(3))
+
+
+async def leaves_second_unread(harness: Harness, sample: Sample, answer: Outcome, patience: float) -> bool:
+    """Equal inputs cannot show it. An empty one gets the same answer only if it is unread, or any input would."""
     empty = Sample("an empty body", b"", "application/octet-stream")
 
     async def is_unread() -> bool:
@@ -89,7 +93,7 @@ async def _copies_first_answer(
         return second.matches(answer) and not (await harness.ask(empty)).matches(answer)
 
     try:
-        return await asyncio.wait_for(is_unread(), baseline.patience(3))
+        return await asyncio.wait_for(is_unread(), patience)
     except asyncio.TimeoutError:
         return False
 

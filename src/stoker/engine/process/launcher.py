@@ -40,8 +40,15 @@ class Launcher:
     """Owns what one model's workers have in common: a preloaded process, imports, and the helpers that they start."""
 
     def __init__(
-        self, files: OpenModel, tuning: Tuning, recorder: Recorder, services: Services, templates: LibraryTemplates
+        self,
+        files: OpenModel,
+        tuning: Tuning,
+        recorder: Recorder,
+        services: Services,
+        templates: LibraryTemplates,
+        warm: WarmStart | None = None,
     ) -> None:
+        """`warm` is for a caller that loads the same files many times, and keeps what is known of their imports."""
         self.shared_size = 0  # of the weights that the last load moved onto files
         self._files, self._tuning, self._recorder, self._services = files, tuning, recorder, services
         self._may_preload = self._tuning.preload_model
@@ -49,7 +56,7 @@ class Launcher:
         self._inherited = 0  # what the preloaded process shares with the template that it came from
         self._preloading = asyncio.Lock()
         self._templates = templates
-        self._warm = WarmStart(templates, services.tasks, tuning.startup_timeout)
+        self._warm = warm or WarmStart(templates, services.tasks, tuning.startup_timeout)
         self._cpu_sharers = 0  # the most processes that were expected at any start
         self._is_failing_cold = False  # so a warm attempt would only run the handler twice for nothing
         self._mark: str | None = None  # in the environment of each process started since the last release
