@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.domain.gpu import GpuUsage
 from stoker.domain.secrets import redact_all
-from stoker.domain.status import ModelStatus, OnDemandFigures, ProcessMemory, WorkerStatus
+from stoker.domain.status import ModelStatus, OnDemandFigures, ProcessMemory, StageSeconds, WorkerStatus
 from stoker.policy.incident_text import as_json
 from stoker.store.urls import shown
 from stoker.system.gpus import gpu_memory_by_pid, gpu_usage
@@ -73,6 +73,7 @@ def _state(model: ModelStatus, in_detail: bool) -> Json:
         "notices": redact_all(list(model.notices.values())) if in_detail else [],
         **({"warmStartNote": model.warm_start_note} if model.warm_start_note and in_detail else {}),
         **({"onDemand": _on_demand(model.on_demand)} if model.on_demand else {}),
+        **({"stages": _stages(model.stages)} if model.stages else {}),
         "noticeTopics": list(model.notices),
         "incidents": incidents if in_detail else [{key: each[key] for key in public} for each in incidents],
     }
@@ -85,6 +86,11 @@ def _on_demand(figures: OnDemandFigures) -> Json:
         "coldWaits": figures.cold_waits,
         "coldWaitSeconds": round(figures.cold_wait_seconds, 3),
     }
+
+
+def _stages(stages: StageSeconds) -> Json:
+    totals = {f"{stage}Seconds": round(seconds, 6) for stage, seconds in stages.by_stage().items()}
+    return {"requests": stages.requests, **totals}
 
 
 def _workers(workers: Sequence[WorkerStatus]) -> list[Json]:

@@ -70,6 +70,24 @@ class OnDemandFigures:
 
 
 @dataclass(frozen=True)
+class StageSeconds:
+    """Running totals of where the requests that a handler has answered spent their time.
+
+    A request waits for its whole batch, so a batch's time counts for each request, and the stages add up to latency.
+    """
+
+    requests: int = 0
+    queue: float = 0.0
+    decode: float = 0.0
+    handler: float = 0.0
+    encode: float = 0.0
+    transfer: float = 0.0  # to the worker and back, with any wait in its socket
+
+    def by_stage(self) -> dict[str, float]:
+        return {stage: seconds for stage, seconds in vars(self).items() if stage != "requests"}
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     """One model version at one moment, for descriptions and metrics."""
 
@@ -86,5 +104,6 @@ class ModelStatus:
     loading: int = 0  # workers, even those that have no process yet and so are not listed
     awaiting_template: tuple[WorkerStatus, ...] = ()  # those of them that wait for their libraries
     on_demand: OnDemandFigures | None = None
+    stages: StageSeconds | None = None  # None where this process runs no worker of the model
     warm_start_note: str = ""  # why workers start cold, or import some libraries themselves
     is_open: bool = True  # False while its archive is being opened, or cannot be; little of `spec` is known then

@@ -92,7 +92,18 @@ def _on_demand_families(models: Sequence[ModelStatus]) -> Iterator[Metric]:
         yield _family(name, "counter", help, [(labels, getattr(figures, figure)) for labels, figures in counted])
 
 
+def _stage_family(models: Sequence[ModelStatus]) -> Metric:
+    totals = [
+        ({"model": model.spec.name, "version": model.spec.version, "stage": stage}, seconds)
+        for model in models
+        if model.stages
+        for stage, seconds in model.stages.by_stage().items()
+    ]
+    return _family("stoker_stage_seconds_total", "counter", "The time that answered calls spent in each stage.", totals)
+
+
 def model_families(models: Sequence[ModelStatus]) -> Iterator[Metric]:
+    yield _stage_family(models)
     yield from _on_demand_families(models)
     ready = _family("stoker_model_ready", "gauge", "1 if the model can answer, else 0.")
     failed = _family("stoker_model_failed", "gauge", "1 if the model cannot be loaded, else 0.")

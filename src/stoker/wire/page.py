@@ -17,7 +17,9 @@ RECALLED = 1  # the worker skips every batch up to this one
 STAGE = 2
 GPU_ALLOCATED = 3  # bytes in torch's tensors, on all of the process's GPUs
 GPU_RESERVED = 4  # the same with torch's cache
-_CANCELLED = 5  # and all that follow: for each index, the latest batch in which nobody waits for that call
+# Running totals for the batches that were answered. A batch counts once for each of its requests.
+DECODE_MICROSECONDS, HANDLER_MICROSECONDS, ENCODE_MICROSECONDS = 5, 6, 7
+_CANCELLED = 8  # and all that follow: for each index, the latest batch in which nobody waits for that call
 
 # Stages. Before the first, a request for the stack would kill the worker.
 ATTACHED, IMPORTED = 1, 2

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 from stoker.wire import frames, page
@@ -42,7 +42,7 @@ class Batch:
     a shared queue or streamer would go to the next client.
     """
 
-    __slots__ = ("_began", "_calls", "_invocation", "_number", "_service", "has_streamed", "is_abandoned")
+    __slots__ = ("_began", "_calls", "_decoded", "_invocation", "_number", "_service", "has_streamed", "is_abandoned")
 
     def __init__(self, service: Service, number: int, calls: list[WireCall]) -> None:
         self.is_abandoned = False  # an order has said that nobody waits for any of it
@@ -50,7 +50,7 @@ class Batch:
         self._service = service
         self._number = number
         self._calls = calls
-        self._began = time.perf_counter()
+        self._began = self._decoded = perf_counter()
         self._invocation = service.api.invocation(calls, self)
 
     def start(self) -> Any:
@@ -61,6 +61,9 @@ class Batch:
         """A thread of the handler may still hold the batch. From now on it reaches nobody."""
         self._calls = []
         self._invocation.close()
+
+    def inputs_decoded(self) -> None:
+        self._decoded = perf_counter()
 
     # What the handler calls
 
@@ -92,7 +95,7 @@ class Batch:
 
     def answered(self, items: Any) -> bytes:
         """The frames that end the batch, given the handler's return value."""
-        seconds = time.perf_counter() - self._began
+        handled = perf_counter()
         if not isinstance(items, list):
             return self.failed("not_a_list", Trouble([], {"returned_type": type(items).__name__}))
         if len(items) != len(self._calls):
@@ -105,7 +108,12 @@ class Batch:
             result = self._result(index, item, continuous and self._invocation.has_more(index, item))
             if result:
                 results.append(result)
-        return self._metrics() + frames.results_frame(self._number, seconds, True, results)
+        ending = self._metrics() + frames.results_frame(self._number, handled - self._began, True, results)
+        slots, weight = self._service.slots, 1e6 * len(items)
+        slots[page.DECODE_MICROSECONDS] += round((self._decoded - self._began) * weight)
+        slots[page.HANDLER_MICROSECONDS] += round((handled - self._decoded) * weight)
+        slots[page.ENCODE_MICROSECONDS] += round((perf_counter() - handled) * weight)
+        return ending
 
     def raised(self, error: BaseException, reason: Reason = "raised") -> bytes:
         """The frames that end the batch, given the handler's exception."""

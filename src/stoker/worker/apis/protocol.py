@@ -32,6 +32,9 @@ class Clients(Protocol):
     def is_cancelled(self, request_id: str | None) -> bool:
         """Whether nobody waits for that request's reply any more."""
 
+    def inputs_decoded(self) -> None:
+        """The API calls it just before the handler, so that the time until now counts as decoding."""
+
 
 class Invocation(Protocol):
     """One run of a handler on one batch. It owns the state of that batch's requests, which it knows by index."""

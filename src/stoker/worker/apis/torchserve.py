@@ -113,6 +113,7 @@ class _Invocation:
                 rows.append({name: codec.as_bytearray(content) for name, _, content in inputs})
         context.request_ids = context.metrics.request_ids = request_ids
         context.request_processor = processors
+        context.cl_socket.inputs_decoded()
         return api.handle(rows, context)
 
     def head(self, index: int) -> Head | None:
