@@ -100,6 +100,7 @@ RULES = {
             cause=["{url} has the name and version of a model that is already registered."],
             advice=["Leave one out, or give it another name, as NAME={url}."],
         ),
+        Rule("cannot_serve", facts={"fix": "."}, cause=["{error}"], advice=["{fix}"]),
         Rule(
             "bad_archive",
             cause=["The archive cannot be used.", "{error}", "It came from {other_url}."],
