@@ -93,9 +93,9 @@ def test_a_failure_names_its_incident_and_not_its_exception(server, form):
 
 def test_v1_lists_models_and_says_which_are_ready_on_both_listeners(server):
     for api in (server.inference, server.management):
-        assert api.get("/v1/models").json() == {"models": ["batched", "idle", "m"]}
+        assert api.get("/v1/models").json()["models"] == ["batched", "idle", "m"]
         reply = api.get("/v1/models/idle")
-        assert (reply.status_code, reply.json()) == (503, {"name": "idle", "ready": False})
+        assert (reply.status_code, reply.json()["name"], reply.json()["ready"]) == (503, "idle", False)
 
 
 def test_typed_contents_are_answered_in_kind_and_a_bad_tensor_is_named(server):

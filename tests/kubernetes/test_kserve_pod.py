@@ -73,8 +73,8 @@ def test_v1_is_chosen_by_the_label_or_by_a_file_that_reads_no_variables(label, m
         for content_type in ("application/json", "application/x-www-form-urlencoded"):  # the second is `curl -d`
             reply = pod.request("POST", "/v1/models/twice:predict", data=body, headers={"Content-Type": content_type})
             assert reply.json() == {"predictions": [[2, 4], [6]]}
-        assert pod.request("GET", "/v1/models").json() == {"models": ["twice"]}
-        assert pod.request("GET", "/v1/models/twice").json() == {"name": "twice", "ready": True}
+        assert pod.request("GET", "/v1/models").json()["models"] == ["twice"]
+        assert pod.request("GET", "/v1/models/twice").json().items() >= {"name": "twice", "ready": True}.items()
         assert pod.delete() == 0
 
 

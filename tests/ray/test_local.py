@@ -114,7 +114,7 @@ def test_a_declared_charset_is_honoured(machine):
 
 
 def test_the_routes_for_metadata(machine):
-    assert call("GET", "/v1/models", headers=KEY).json() == {"models": ["plain", "probe"]}
+    assert call("GET", "/v1/models", headers=KEY).json()["models"] == ["plain", "probe"]
     assert call("GET", "/execution-parameters").json()["MaxConcurrentTransforms"] == 2
     assert "/ping" in call("OPTIONS", "/").json()["paths"]
 

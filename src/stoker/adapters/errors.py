@@ -49,6 +49,7 @@ def no_room() -> Refused:
 
 _ERRORS: dict[type[StokerError], tuple[int, str]] = {
     errors.BadRequest: (400, "BadRequestException"),
+    errors.RouteNotServed: (400, "UnsupportedRouteException"),
     errors.BadArchive: (400, "InvalidModelException"),
     errors.DownloadFailed: (400, "DownloadArchiveException"),
     errors.InstallFailed: (400, "ModelException"),
@@ -118,5 +119,10 @@ def for_kserve_too(body: dict[str, Any], path: str) -> dict[str, Any]:
     """The clients of KServe and Triton read the key `error` alone."""
     if not path.startswith(("/v1/", "/v2/")):
         return body
+    return {**body, "error": error_sentence(body)}
+
+
+def error_sentence(body: dict[str, Any]) -> str:
+    """All that one of `describe_error`'s errors says, for clients that show one string."""
     incident = f" (incident {body['incident']})" if "incident" in body else ""
-    return {**body, "error": f"{body['message']} {body.get('cause', '')}".strip() + incident}
+    return f"{body['message']} {body.get('cause', '')}".strip() + incident

@@ -28,6 +28,9 @@ class Backend(Protocol):
     def startup_models(self) -> list[str]:
         """The names that a request may mean when it names no model."""
 
+    def names_of_hub_model(self, hub_id: str) -> list[str]:
+        """The names whose default version is this model of the Hugging Face Hub."""
+
     def describe(self, name: str, version: str | None = None) -> ModelStatus: ...
 
     def describe_versions(self, name: str) -> list[ModelStatus]: ...

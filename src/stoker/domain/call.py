@@ -19,6 +19,7 @@ class Call(Struct):
     version: str | None  # None is the default version
     headers: list[Header]
     inputs: list[Input]
+    route: str = ""  # for one of OpenAI's routes, the handler's method; see wire/routes.py
 
 
 class Pieces(Protocol):

@@ -43,6 +43,13 @@ class VersionNotFound(StokerError):
         super().__init__(f"Model version: {version} does not exist for model: {model}")
 
 
+class RouteNotServed(StokerError):
+    """One of OpenAI's routes is asked of a model whose handler is not a typed one."""
+
+    def __init__(self, model: str, path: str) -> None:
+        super().__init__(f"The model {model} does not serve {path}.", f"Send its requests to /predictions/{model}.")
+
+
 class ArchiveNotFound(StokerError):
     """Nothing is at the URL, or the URL is not allowed."""
 

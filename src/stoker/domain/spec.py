@@ -236,3 +236,11 @@ class ModelSpec:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
+
+
+def hub_id_of(manifest: Mapping[str, Any] | None, url: str) -> str | None:
+    """A model's id on the Hugging Face Hub. While it is being downloaded, only its URL tells."""
+    if url.startswith("hf://"):
+        return url.removeprefix("hf://").partition("@")[0]
+    hub_id: str | None = ((manifest or {}).get("model") or {}).get("hubId")
+    return hub_id

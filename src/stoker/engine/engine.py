@@ -175,6 +175,9 @@ class Engine:
             raise CallFailed(Failure.STILL_LOADING, unnamed.name)
         return list(dict.fromkeys(entry.name for entry in self._registry if entry.is_required))
 
+    def names_of_hub_model(self, hub_id: str) -> list[str]:
+        return [entry.name for entry in self._registry.defaults() if entry.hub_id == hub_id]
+
     # Management
 
     async def register(self, registration: Registration, wait: bool) -> ModelStatus:

@@ -1,12 +1,12 @@
 """Every model that is wanted, whether it serves, is being opened or cannot be opened."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from stoker.domain.errors import AlreadyRegistered, DefaultVersionInUse, ModelNotFound, VersionNotFound
 from stoker.domain.incident import Incident
-from stoker.domain.spec import Registration, SavedModel
+from stoker.domain.spec import Registration, SavedModel, hub_id_of
 from stoker.domain.status import ModelState
 from stoker.engine.intake import presumed_name
 from stoker.engine.model.model import Model
@@ -36,6 +36,10 @@ class Entry:
     def is_named(self) -> bool:
         return bool(self.version or self.registration.name)
 
+    @property
+    def hub_id(self) -> str | None:
+        return hub_id_of(self.model.spec.manifest if self.model else None, self.registration.url)
+
 
 class Registry:
     """Owns the wanted state. Snapshots are written from it, and readiness is a function of it."""
@@ -61,6 +65,9 @@ class Registry:
     def is_wanted(self, entry: Entry) -> bool:
         """Also while a repair that may yet be refused has taken its place."""
         return self.holds(entry) or any(each.repairs is entry for each in self)
+
+    def defaults(self) -> Iterable[Entry]:
+        return self._defaults.values()
 
     def models(self) -> list[Model]:
         return [entry.model for entries in self._entries.values() for entry in entries if entry.model]

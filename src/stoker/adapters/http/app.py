@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Router
 from starlette.types import Scope
 
-from stoker.adapters.errors import Refused, describe_error, for_kserve_too, no_room, not_allowed, not_found, too_large
+from stoker.adapters.errors import Refused, describe_error, no_room, not_allowed, not_found, too_large
 from stoker.adapters.http.browsers import InferenceGuard
 from stoker.adapters.http.calls import CallReader, read_inputs, without_describe
 from stoker.adapters.http.inputs import ClientLeft, whole_body
@@ -28,10 +28,11 @@ from stoker.adapters.http.server.asgi import SPELT_HEADERS, Bridge
 from stoker.adapters.http.server.exchange import Exchange, json_bytes
 from stoker.adapters.http.targets import FindTarget, Target, no_target, routed_path
 from stoker.adapters.local_users import caller, is_owner, user_of_connection
+from stoker.adapters.openai import error_event, worded_for
 from stoker.adapters.request_ids import request_ids
 from stoker.adapters.tokens import Keys
 from stoker.domain.call import SMALL_BODY, Pieces, Reply, read_whole
-from stoker.domain.errors import BadRequest, StokerError
+from stoker.domain.errors import BadRequest, CallFailed, StokerError
 from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
 from stoker.engine.tasks import Tasks
@@ -105,6 +106,8 @@ class App:
                 exchange.limit = max(self._limit, _LEAST_LIMIT)
                 return self._in_task(self._route(exchange, place), exchange)
             fields, exchange.limit = exchange.fields, self._limit
+            if place.target.route and exchange.method != "POST":
+                raise not_allowed()
             if self._pages:
                 self._pages.check_prediction(exchange.method, fields)
             self._reader.check_head(fields)
@@ -199,8 +202,13 @@ class App:
                 exchange.begin_stream(first.status, lines + b"ts_stream_next: true\r\n", first.phrase)
                 await exchange.send_piece(first.body)
                 first.body, first.hold = b"", None
-                async for piece in rest:
-                    await exchange.send_piece(piece)
+                try:
+                    async for piece in rest:
+                        await exchange.send_piece(piece)
+                except CallFailed as failed:
+                    if (target := self._place(exchange.url).target) and target.route:
+                        await exchange.send_piece(error_event(describe_error(failed, in_detail=False)))
+                    raise
                 await exchange.end_stream()
             else:
                 body = await read_whole(first, model, self._engine.settings.max_response_size)
@@ -249,16 +257,16 @@ class App:
             error = StokerError("Internal server error.")
         in_detail = self._engine.settings.debug_errors or (not self._routes.is_public and is_owner())
         body = self._routes.word_error(error, in_detail)
-        body = for_kserve_too(body, exchange.url[:4].decode("latin-1"))
+        status, body = worded_for(exchange.url.partition(b"?")[0].decode("latin-1"), exchange.fields, body)
         if exchange.has_begun_reply:
             exchange.cut_stream()
         else:
             headers = []
-            if body["code"] == 405:
+            if status == 405:
                 path = routed_path(exchange.method, self._place(exchange.url).path)
                 headers.append(allow_header(self._routes.others, path, exchange.method))
-            exchange.reply(body["code"], self._lines(exchange, headers) + _JSON, json_bytes(body))
-        self._log(exchange, body["code"])
+            exchange.reply(status, self._lines(exchange, headers) + _JSON, json_bytes(body))
+        self._log(exchange, status)
 
     def _lines(self, exchange: Exchange, theirs: Sequence[Header]) -> bytes:
         if not theirs:

@@ -7,6 +7,7 @@ from starlette.types import Receive
 from stoker.adapters.errors import bad_token, too_large
 from stoker.adapters.http.inputs import as_inflated, form_fields, read_body, split_body
 from stoker.adapters.http.targets import Target, implied_model
+from stoker.adapters.openai import named_model
 from stoker.adapters.tokens import Keys
 from stoker.config.settings import Settings
 from stoker.domain.backend import Backend
@@ -54,10 +55,16 @@ class CallReader:
         inputs: list[Input],
     ) -> Call:
         from_query = form_fields(query) if target.query_is_input else []
-        model = target.model or implied_model(self._backend.startup_models(), from_query, inputs)
+        model = target.model or self._model_of(target, from_query, inputs)
         if b"describe" in fields:
             headers = without_describe(headers)
         headers = [*headers, *target.headers]
         if self._keys:
             headers, from_query = headers_without_keys(headers), fields_without_keys(from_query)
-        return Call(id, model, target.version, headers, from_query + inputs)
+        return Call(id, model, target.version, headers, from_query + inputs, target.route)
+
+    def _model_of(self, target: Target, from_query: list[Input], inputs: list[Input]) -> str:
+        """For a path that names none."""
+        if target.route:
+            return named_model(self._backend, target.route, inputs)
+        return implied_model(self._backend.startup_models(), from_query, inputs)

@@ -7,6 +7,7 @@ from starlette.routing import BaseRoute, Route
 
 from stoker.config.settings import Settings
 from stoker.wire.orders import Header
+from stoker.wire.routes import METHODS
 
 _NAME = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL_CHARACTERS = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -31,6 +32,8 @@ def allow_header(routes: Iterable[BaseRoute], path: str, refused: str) -> Header
     """For a 405: the methods that would do at this path."""
     matching = (route for route in routes if isinstance(route, Route) and route.path_regex.match(path))
     methods = {"OPTIONS"}.union(*(route.methods or () for route in matching)) - {refused}
+    if path in METHODS.values():
+        methods.add("POST")
     return b"allow", ", ".join(sorted(methods)).encode()
 
 

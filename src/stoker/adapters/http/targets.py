@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from stoker.domain.errors import BadRequest
 from stoker.wire.orders import Input
+from stoker.wire.routes import METHODS, ROUTE_HEADER
 
 
 class Target(NamedTuple):
@@ -14,6 +15,7 @@ class Target(NamedTuple):
     version: str | None = None
     headers: tuple[tuple[bytes, bytes], ...] = ()  # what the route tells the handler
     query_is_input: bool = False
+    route: str = ""  # one of OpenAI's, whose body names the model
 
 
 FindTarget = Callable[[str], Target | None]
@@ -29,10 +31,16 @@ SUMMARIES = {
     "/models/{model_name}/invoke": "Predict, as a SageMaker multi-model endpoint does.",
     "/v1/models/{model_name}:predict": "Predict, as KServe's first protocol does.",
     "/v2/models/{model_name}/infer": "Predict, as the open inference protocol does.",
+    "/v1/audio/transcriptions": "Turn speech into text, as OpenAI does.",
+    "/v1/chat/completions": "Answer a conversation, as OpenAI does.",
+    "/v1/completions": "Continue a text, as OpenAI does.",
+    "/v1/embeddings": "Turn texts into vectors, as OpenAI does.",
+    "/v1/rerank": "Rank documents by their relevance to a query, as Cohere does.",
 }
 
 _NOT_MODELS = ("models", "workflows", "incidents", "ready", "wfpredict")
 _EXPLAINS = {"predictions": False, "explanations": True, "predict": False, "infer": False, "explain": True}
+_OPENAI = {path: Target(None, None, ((ROUTE_HEADER, name.encode()),), route=name) for name, path in METHODS.items()}
 
 
 def _explain(verb: str) -> tuple[bytes, bytes]:
@@ -53,7 +61,7 @@ def torchserve_target(path: str) -> Target | None:
             return Target(model, version, (_explain(verb),))
         case [model, version, "predict"] if model not in _NOT_MODELS:
             return Target(model, version, query_is_input=True)
-    return _invocation_target(path)
+    return _OPENAI.get(path.removesuffix("/")) or _invocation_target(path)
 
 
 def mms_target(path: str) -> Target | None:

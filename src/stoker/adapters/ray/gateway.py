@@ -64,6 +64,8 @@ class Gateway:
         path = request.scope["path"]
         try:
             target = torchserve_target(path) if request.method != "OPTIONS" else None
+            if target and target.route and request.method != "POST":
+                target = None
             # A RayService listens on every interface, whatever inference_address says.
             if self._pages and (not request.client or is_loopback(request.client.host)):
                 fields = dict(request.scope["headers"])
@@ -72,12 +74,12 @@ class Gateway:
                 else:
                     self._pages.check_route(request.method, path, fields)
             if target:
-                response = await self._predict(await self._read_call(target, request), path)
+                response = await self._predict(await self._read_call(target, request), request)
             else:
                 await self._look(if_older_than=0)
                 response = await answer_from(self._routes, request, self._settings.debug_errors)
         except StokerError as error:
-            response = error_response(describe_error(error, self._settings.debug_errors), path)
+            response = error_response(describe_error(error, self._settings.debug_errors), request)
         except ClientLeft:
             return Response(status_code=499)
         own = {name for name, _ in response.raw_headers}
@@ -93,7 +95,7 @@ class Gateway:
         spelt = [*lower, *((name.title(), value) for name, value in lower)]
         return self._reader.call(next(self._ids), target, scope["query_string"], fields, spelt, inputs)
 
-    async def _predict(self, call: Call, path: str) -> Response:
+    async def _predict(self, call: Call, request: Request) -> Response:
         planned, losses = self._view.find(call.model, call.version), 0
         if self._view.state_of(planned).state is ModelState.FAILED:
             await self._refuse_if_hopeless(planned, waited=0)
@@ -113,7 +115,7 @@ class Gateway:
                     raise CallFailed(Failure.KILLED, call.model, await self._find_loss(planned)) from None
                 losses += 1
         if not head.reply:
-            return error_response(head.error or {}, path)
+            return error_response(head.error or {}, request)
         return reply_response(head.reply, _pieces(head.reply.body, answer) if head.streams else None)
 
     async def _reply_head(self, answer: Any, planned: Planned) -> ReplyHead:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from stoker.config.settings import Settings
 from stoker.config.tuning import resolve_tuning
 from stoker.domain.errors import ConfigError
-from stoker.domain.spec import ModelSpec, Registration, Tuning
+from stoker.domain.spec import ModelSpec, Registration, Tuning, hub_id_of
 from stoker.domain.status import ModelState, ModelStatus
 from stoker.engine.process.torchrun import rank_count
 from stoker.store.models import Package
@@ -36,6 +36,7 @@ class Planned:
     registration: Registration  # its url is where the archive was found
     tuning: Tuning
     options: Mapping[str, Any]  # of its Serve deployment
+    hub_id: str | None = None
 
     @property
     def deployment(self) -> str:
@@ -103,7 +104,8 @@ def plan_model(
     pinned: dict[str, Any] = {"min_workers": workers, "max_workers": workers, "autoscale": False}
     pinned |= {"idle_unload_seconds": 0, "device_ids": (), "device_type": "gpu" if actor["num_gpus"] else "cpu"}
     registration = replace(registration, name=name, pinned={**registration.pinned, **pinned})
-    planned = Planned(name, version, is_default, archive_id, registration, replace(tuning, **pinned), options)
+    hub_id = hub_id_of(package.manifest, registration.url)
+    planned = Planned(name, version, is_default, archive_id, registration, replace(tuning, **pinned), options, hub_id)
     if tuning.sequence_batching and planned.replica_range[1] > 1:
         raise ConfigError(
             f"{name} {version} uses sequenceBatching, so it can have only one replica.",

@@ -14,6 +14,7 @@ from ray.exceptions import RayError
 
 from stoker.adapters.descriptions import Json, describe_models
 from stoker.adapters.errors import describe_error
+from stoker.adapters.openai import error_event
 from stoker.adapters.ray import archive_transfer
 from stoker.adapters.ray.internals import keep_replica_on_loopback
 from stoker.adapters.ray.plan import Planned
@@ -111,6 +112,8 @@ class Replica:
                 async for piece in reply.rest:
                     yield piece
         except CallFailed as failed:
+            if call.route:
+                yield error_event(describe_error(failed, in_detail=False))
             raise RuntimeError(f"The stream was cut short. {failed.cause}") from None
         finally:
             if reply.rest:

@@ -44,6 +44,9 @@ class ClusterView(Backend):
     def startup_models(self) -> list[str]:
         return [planned.name for planned in self.plan if planned.is_default]
 
+    def names_of_hub_model(self, hub_id: str) -> list[str]:
+        return [planned.name for planned in self.plan if planned.is_default and planned.hub_id == hub_id]
+
     def describe(self, name: str, version: str | None = None) -> ModelStatus:
         planned = self.find(name, version)
         return planned.status(self.state_of(planned).state)

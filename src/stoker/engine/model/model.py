@@ -6,7 +6,7 @@ from dataclasses import replace
 from time import time
 
 from stoker.domain.call import SMALL_BODY, Call, Reply
-from stoker.domain.errors import CallFailed, Failure
+from stoker.domain.errors import CallFailed, Failure, RouteNotServed
 from stoker.domain.incident import Phase
 from stoker.domain.spec import ModelSpec, Tuning
 from stoker.domain.status import ModelStatus
@@ -34,6 +34,7 @@ from stoker.engine.workers.pool import Pool
 from stoker.engine.workers.state import State
 from stoker.engine.workers.worker import Batch, Worker
 from stoker.wire.reports import BatchFailed, Notice, ThreadFailed
+from stoker.wire.routes import METHODS
 
 _INCIDENTS_SHOWN = 5
 
@@ -89,6 +90,8 @@ class Model:
             self.pool.scale(self.tuning.min_workers, self.tuning.max_workers)
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
+        if call.route and self.spec.handler_api != "typed":  # its handler would take the call for a prediction
+            raise RouteNotServed(self._name, METHODS[call.route])
         job = Job(call, self._new_future(), self._observer, self._clock, self._services.bodies)
         if self.tuning.client_timeout:
             job.expires_at = job.queued_at + self.tuning.client_timeout / 1000

@@ -1,5 +1,9 @@
-"""KServe's routes for health and metadata. Its predictions are among the targets."""
+"""KServe's routes for health and metadata. Its predictions are among the targets.
 
+OpenAI has /v1/models too, so on the inference port those replies have the fields of both.
+"""
+
+import time
 from typing import Any
 
 from starlette.requests import Request
@@ -9,6 +13,7 @@ from starlette.routing import Route
 from stoker.adapters.http.routes.routing import RouteTable, json_response
 from stoker.adapters.management import listed_models
 from stoker.adapters.open_inference import is_model_ready, is_offered, model_metadata, server_metadata
+from stoker.adapters.openai import model_object, served_name
 from stoker.adapters.tokens import Keys
 from stoker.domain.backend import Backend
 from stoker.domain.status import Health
@@ -23,18 +28,26 @@ def kserve_routes(backend: Backend, keys: Keys | None, roles: list[str]) -> list
 
 
 def _v1(backend: Backend, keys: Keys | None, key: str) -> list[Route]:
-    table = RouteTable(backend, keys, key)
+    table, created = RouteTable(backend, keys, key), int(time.time())
+    for_openai_too = key == "inference"
 
     @table.on("GET", "/v1/models")
     async def list_models(request: Request) -> Any:
         """List the models' names."""
-        return {"models": [model.spec.name for model in listed_models(backend)]}
+        names = [model.spec.name for model in listed_models(backend)]
+        if not for_openai_too:
+            return {"models": names}
+        return {"models": names, "object": "list", "data": [model_object(name, created) for name in names]}
 
     @table.on("GET", "/v1/models/{model_name}", early=True)
     async def model_ready(request: Request) -> Response:
         """200 if this model has a loaded worker."""
-        return _model_readiness(backend, request)
+        name = served_name(backend, "/".join(request.path_params.values()))
+        fields = model_object(name, created) if for_openai_too else {}
+        return _readiness(is_model_ready(backend, name, None), name=name, **fields)
 
+    if for_openai_too:
+        table.on("GET", "/v1/models/{hub_owner}/{hub_name}", early=True)(model_ready)
     return table.routes
 
 
@@ -74,6 +87,6 @@ def _model_readiness(backend: Backend, request: Request) -> Response:
     return _readiness(is_model_ready(backend, name, request.path_params.get("model_version")), name=name)
 
 
-def _readiness(is_ready: bool, **fields: str) -> Response:
+def _readiness(is_ready: bool, **fields: object) -> Response:
     """Probes and Triton's client read only the status; KServe's client reads the body."""
     return json_response({**fields, "ready": is_ready}, 200 if is_ready else 503)

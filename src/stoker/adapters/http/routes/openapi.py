@@ -11,12 +11,18 @@ from stoker import __version__
 from stoker.adapters.http.routes.routing import DescribedRoute, RouteTable
 from stoker.adapters.http.targets import DESCRIPTION_PATH, SUMMARIES, FindTarget
 from stoker.domain.backend import Backend
+from stoker.wire.routes import METHODS
 
 _ERROR = {
     "type": "object",
     "required": ["code", "type", "message"],
     "properties": {"code": {"type": "integer"}}
     | {name: {"type": "string"} for name in ("type", "message", "cause", "incident")},
+}
+_OPENAI_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {"error": {"type": "object", "required": ["message", "type", "param", "code"]}},
 }
 _STATUS = {"type": "object", "required": ["status"], "properties": {"status": {"type": "string"}}}
 
@@ -25,7 +31,8 @@ def document(routes: Sequence[Route], find_target: FindTarget) -> dict[str, Any]
     paths: dict[str, dict[str, Any]] = {}
     for path, summary in SUMMARIES.items():
         if (target := find_target(path)) and (target.version or "{model_version}" not in path):
-            paths[path] = {"post": _operation(True, path, summary, "" if target.model else "model_name")}
+            query = "" if target.model or target.route else "model_name"
+            paths[path] = {"post": _operation(True, path, summary, query)}
     for route in routes:
         if isinstance(route, DescribedRoute) and route.summary:
             takes_body = route.method == "POST" and not route.query
@@ -43,7 +50,8 @@ def _operation(takes_body: bool, path: str, summary: str, query: str) -> dict[st
         parameters.append(
             {"name": name, "in": "query", "required": name == "url", "schema": {"type": kind or "string"}}
         )
-    responses = {"200": {"description": "Success."}, "default": _response("An error.", _ERROR)}
+    error = _OPENAI_ERROR if path in METHODS.values() else _ERROR
+    responses = {"200": {"description": "Success."}, "default": _response("An error.", error)}
     if "synchronous" in query:
         responses["202"] = _response("The workers are being started or stopped.", _STATUS)
     if path.startswith(("/ping", "/ready")):

@@ -1,0 +1,19 @@
+"""/v1/audio/transcriptions."""
+
+from __future__ import annotations
+
+from stoker.worker.apis.openai.methods import Method
+from stoker.worker.apis.openai.request import Request
+
+
+async def answer(request: Request, method: Method) -> None:
+    recording = method.validated("file", request.take("file", bytes, "an uploaded file, as in curl -F file=@a.mp3"))
+    as_text = request.take_choice("response_format", ("json", "text")) == "text"
+    request.take_choice("stream", ("false",))
+    text = await method.call(recording, **method.options(request.fields))
+    if not isinstance(text, str):
+        raise TypeError(f"v1_audio_transcriptions must return a str, not {type(text).__name__}.")
+    if as_text:
+        request.answer_text(text + "\n")
+    else:
+        request.answer({"text": text})
