@@ -10,6 +10,8 @@ from typing import Any
 from stoker.wire.media_types import JSON, parse_media_type
 from stoker.wire.orders import Header, Input
 
+_from_json = json.JSONDecoder().decode
+
 
 def read_headers(headers: list[Header], inputs: list[Input]) -> dict[str, Any]:
     found: dict[str, Any] = {}
@@ -28,7 +30,7 @@ def decode(media_type: str, content: bytes) -> Any:
             if kind.charset:
                 return json.loads(kind.text_of(content))
             # Given bytes, json spends more on finding their encoding than on a small object. Only UTF-8 starts so.
-            return json.loads(content.decode("utf-8", "surrogatepass") if content.startswith(b'{"') else content)
+            return _from_json(content.decode("utf-8", "surrogatepass")) if content[:2] == b'{"' else json.loads(content)
         if kind.is_text:
             return kind.text_of(content)
     except (ValueError, LookupError, RecursionError):
@@ -80,17 +82,18 @@ def encode(item: Any) -> bytes:
         saved = io.BytesIO()
         sys.modules["torch"].save(item, saved)
         return saved.getvalue()
-    return as_json(item, indent=2).encode()  # TorchServe's reply format
+    return as_json(item, _INDENTED).encode()  # TorchServe's reply format
 
 
-def as_json(item: Any, indent: int | None = None) -> str:
+def as_json(item: Any, encoder: json.JSONEncoder | None = None) -> str:
+    encoder = encoder or _ON_ONE_LINE
     try:
-        return json.dumps(item, indent=indent, default=as_plain)
+        return encoder.encode(item)
     except TypeError as error:
         if not str(error).startswith("keys must be"):
             raise
     # json passes no key to `default`, and dict(zip(model.classes_, scores)) has numpy's.
-    return json.dumps(_with_plain_keys(item), indent=indent, default=as_plain)
+    return encoder.encode(_with_plain_keys(item))
 
 
 def _with_plain_keys(value: Any) -> Any:
@@ -120,3 +123,6 @@ def as_plain(value: Any) -> Any:
     if is_numpy and array.dtype.kind in "biufUO" and array.dtype.char != "g":
         return array.tolist()
     raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+
+
+_ON_ONE_LINE, _INDENTED = json.JSONEncoder(default=as_plain), json.JSONEncoder(indent=2, default=as_plain)

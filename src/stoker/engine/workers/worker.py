@@ -187,7 +187,7 @@ class Worker:
                 job.sent_at = now
         is_ahead = self._may_work_ahead and bool(self.batches)
         if is_ahead and not self._stall_timer:
-            self._stall_timer = self._loop.call_later(_STALL_SECONDS, self._look_for_stall, next(iter(self.batches)))
+            self._watch_for_stall()
         self.batches[number] = Batch(number, jobs, now)
         parts = (frames.batch_frame if size <= frames.BULK_ABOVE else frames.bulky_batch_frames)(number, calls)
         for process in self._processes:
@@ -347,15 +347,20 @@ class Worker:
     def _batch_is_stuck(self, number: int) -> None:
         self._supervisor.is_stuck(self, self.batches[number])
 
-    def _look_for_stall(self, first: int) -> None:
+    def _watch_for_stall(self) -> None:
+        running = max(next(iter(self.batches)), self._process.slots[page.STARTED])
+        self._stall_timer = self._loop.call_later(_STALL_SECONDS, self._look_for_stall, running)
+
+    def _look_for_stall(self, running: int) -> None:
+        """The page says whether the worker has moved on. Its replies cannot, as a busy front reads them late."""
         self._stall_timer = None
         if len(self.batches) < 2:
             return
-        if first in self.batches:
+        if running in self.batches and self._process.slots[page.STARTED] <= running < self._last_number:
             self._fast_streak, self.room = 0, min(self.room, 1)
             self._recall()
         else:
-            self._stall_timer = self._loop.call_later(_STALL_SECONDS, self._look_for_stall, next(iter(self.batches)))
+            self._watch_for_stall()
 
     def _recall(self) -> None:
         """Takes back the batches that wait behind a slow one.
