@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import math
 import struct
+import sys
 from typing import Any
 
 # Datatype: its struct code, and what numpy and torch call it.
@@ -30,8 +32,9 @@ MAX_DIMENSIONS = 32
 
 def flatten(value: Any) -> list[Any]:
     flat = [value]
-    while any(isinstance(item, (list, tuple)) or hasattr(item, "tolist") for item in flat):
-        flat = [part for item in flat for part in _parts(item)]
+    # By type, since a test of each of a million numbers would take longer than most models do.
+    while any(issubclass(kind, (list, tuple)) or hasattr(kind, "tolist") for kind in set(map(type, flat))):
+        flat = list(itertools.chain.from_iterable(map(_parts, flat)))
     return flat
 
 
@@ -79,6 +82,19 @@ def _text_if_possible(value: bytes) -> str | bytes:
         return value.decode()
     except UnicodeDecodeError:
         return value
+
+
+def array_bytes(result: Any) -> tuple[str, bytes] | None:
+    """The datatype and binary form of an array or tensor of numbers, with no work for each value. Else None."""
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    name = str(getattr(result, "dtype", "")).removeprefix("torch.")
+    if not numpy or name not in _BY_DTYPE or name == "bfloat16":
+        return None
+    if torch and type(result) is torch.Tensor and result.layout is torch.strided:
+        result = result.detach().cpu().resolve_neg().numpy()
+    if type(result) is not numpy.ndarray:
+        return None
+    return _BY_DTYPE[name], result.astype(result.dtype.newbyteorder("<"), copy=False).tobytes()
 
 
 def describe(result: Any) -> dict[str, Any]:

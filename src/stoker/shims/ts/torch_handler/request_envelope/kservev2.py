@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import struct
 from typing import Any
 
@@ -84,13 +85,13 @@ class KServev2Envelope(JoiningEnvelope):
         elif wanted:
             return malformed(f"The request asks for the outputs {wanted}, but the model gave {names}.")
         model = (self.context.manifest or {}).get("model", {})
+        outputs, binary = _write_outputs(named, request.document)
         reply = {
             "id": self._reply_id(index, request),
             "model_name": model.get("modelName") or self.context.model_name,
             "model_version": model.get("modelVersion") or "1.0",
-            "outputs": [{"name": name, **_tensors.describe(result)} for name, result in named],
+            "outputs": outputs,
         }
-        binary = _move_to_binary(reply["outputs"], [result for _, result in named], request.document)
         if not binary:
             return reply
         head = json.dumps(reply).encode()
@@ -104,20 +105,31 @@ def _may_rename(names: list[str], wanted: list[str]) -> bool:
     return len(names) == len(wanted) and all(new == old or new not in names for old, new in zip(names, wanted))
 
 
-def _move_to_binary(outputs: list[dict[str, Any]], results: list[Any], request: dict[str, Any]) -> list[bytes]:
-    """Takes the data out of each output that the client wants as bytes after the JSON."""
+def _write_outputs(named: list[tuple[str, Any]], request: dict[str, Any]) -> tuple[list[dict[str, Any]], list[bytes]]:
+    """The outputs, and the data of those that the client wants as bytes after the JSON."""
     by_default = _parameters(request).get("binary_data_output")
     wishes = {each["name"]: _parameters(each).get("binary_data", by_default) for each in request.get("outputs") or ()}
-    binary = []
-    for output, result in zip(outputs, results):
-        if wishes.get(output["name"], by_default):
-            data, datatype = output.pop("data"), output["datatype"]
-            if datatype == "BYTES":  # from the result, as `data` has base64 for what is not text
-                binary.append(b"".join(map(_with_length, _tensors.flatten(result))))
-            else:
-                binary.append(struct.pack(f"<{len(data)}{_tensors.NUMERIC[datatype][0]}", *data))
-            output["parameters"] = {"binary_data_size": len(binary[-1])}
-    return binary
+    outputs, binary = [], []
+    for name, result in named:
+        if wishes.get(name, by_default):
+            datatype, count, raw = _as_binary(result)
+            parameters = {"binary_data_size": len(raw)}
+            outputs.append({"name": name, "datatype": datatype, "shape": [count], "parameters": parameters})
+            binary.append(raw)
+        else:
+            outputs.append({"name": name, **_tensors.describe(result)})
+    return outputs, binary
+
+
+def _as_binary(result: Any) -> tuple[str, int, bytes]:
+    """Its datatype, its number of values, and their bytes."""
+    if whole := _tensors.array_bytes(result):
+        return whole[0], math.prod(result.shape), whole[1]
+    output = _tensors.describe(result)
+    data, datatype = output["data"], output["datatype"]
+    if datatype == "BYTES":  # from the result, as `data` has base64 for what is not text
+        return datatype, len(data), b"".join(map(_with_length, _tensors.flatten(result)))
+    return datatype, len(data), struct.pack(f"<{len(data)}{_tensors.NUMERIC[datatype][0]}", *data)
 
 
 def _with_length(value: Any) -> bytes:
@@ -163,6 +175,6 @@ def _shaped_data(tensor: dict[str, Any], binary: io.BytesIO) -> Any:
         raise ValueError('it has no "data"')
     if datatype == "BYTES" and len(flat) == 1:
         return flat[0]  # TorchServe's handlers expect a lone string bare, whatever the shape says
-    if datatype != "BYTES" and not set(map(type, flat)) <= {bool, int, float}:
+    if datatype != "BYTES" and size is None and not set(map(type, flat)) <= {bool, int, float}:
         raise ValueError(f"{datatype} data must be numbers")
     return _tensors.nest(flat, tensor.get("shape"))
