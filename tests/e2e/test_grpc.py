@@ -150,7 +150,7 @@ def test_a_list_needs_no_limit(server):
 def test_a_failure_names_its_cause_and_incident_but_not_its_exception(server):
     error = failure(server.rpc, INFERENCE, "Predictions", model_name="m", input={"fail": b""})
     notes = {"cause": "The handler raised an exception.", "incident": server.incidents("m")[0]["id"]}
-    assert dict(error.trailing_metadata()) == notes
+    assert dict(error.trailing_metadata()) == {**notes, "x-model-version": "1.0"}
     lines = ["Prediction failed", "InternalServerException", *(f"{name}: {text}" for name, text in notes.items())]
     assert error.details().splitlines() == lines
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import httpx
 import msgspec
@@ -53,6 +53,11 @@ class Answer:
     content: bytes
     status: int
     headers: Mapping[str, str] = field(repr=False)  # names in any case
+
+    @property
+    def version(self) -> str | None:
+        """The version of the model that answered. TorchServe does not say."""
+        return unquote(self.headers["x-model-version"]) if "x-model-version" in self.headers else None
 
     @property
     def text(self) -> str:

@@ -1,15 +1,19 @@
 """`stoker archive`."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
-from stoker.domain.errors import ConfigError
+from stoker.domain.errors import ConfigError, StokerError
 from stoker.store.exclusions import Exclusions, refuse_password_in_requirements
 from stoker.store.manifest import infer_model, read_manifest, weights_files
 from stoker.store.pack import SUFFIXES, Contents, check_name, pack, stamped
+from stoker.store.scratch import Scratch
 from stoker.store.targets import ARCHIVE_SUFFIXES, split_function
+from stoker.store.unpack import unpack
 
 _FORMS = {"mar": "default", "uncompressed": "zip-store", "tgz": "tgz", "folder": "no-archive"}
 
@@ -46,7 +50,8 @@ def archive(
     include
         Another file, folder or pattern to add. A file that is named here is never left out. May be repeated.
     output
-        The folder to write to, which is created if need be.
+        The folder to write to, which is created if need be. If NAME.mar there is another version, this one is
+        written as NAME_VERSION.mar.
     format
         The kind of archive.
     force
@@ -67,7 +72,8 @@ def archive(
         own_name = re.sub(r"[^A-Za-z0-9_.-]+", "_", path.name.removesuffix(".py")).lstrip("_.-")
         name = name or str(model.get("modelName") or own_name)
         check_name(name)
-        target = output / f"{name}{SUFFIXES[_FORMS[format]]}"
+        version = model_version or str(model.get("modelVersion", "1.0"))
+        target = _target(output, name, version, SUFFIXES[_FORMS[format]], force)
         exclusions.read_configs(path)
         if path.is_dir():
             if not model:
@@ -95,7 +101,7 @@ def archive(
         for item in include or ():
             exclusions.read_configs(Path(item))
             contents.add_extra(item, exclusions.skips)
-        model.update(modelName=name, modelVersion=model_version or str(model.get("modelVersion", "1.0")))
+        model.update(modelName=name, modelVersion=version)
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"Cannot pack {source}: {error.strerror} ({error.filename}).") from None
@@ -108,6 +114,28 @@ def archive(
         if entry.resolve() not in packed:
             print(f"Left out {entry.relative_to(path) if entry.is_relative_to(path) else entry}: {reason}")
     print(f"Serve it with: stoker serve {target}")
+
+
+def _target(output: Path, name: str, version: str, suffix: str, force: bool) -> Path:
+    """A later version gets a name that sorts after the first's, so that a start from the store keeps its default."""
+    plain, versioned = output / f"{name}{suffix}", output / f"{name}_{quote(version, safe='+')}{suffix}"
+    if _packed_model(versioned) == (name, version):
+        return versioned
+    held = None if force else _packed_model(plain)
+    return versioned if held and held[0] == name and held[1] != version else plain
+
+
+def _packed_model(path: Path) -> tuple[str, str] | None:
+    """The name and version in an archive, or None if it cannot be read as one."""
+    if not path.exists():
+        return None
+    with contextlib.suppress(StokerError), contextlib.ExitStack() as cleanup:
+        if not path.is_dir():
+            scratch = cleanup.enter_context(contextlib.closing(Scratch.create()))
+            path = unpack(path, scratch, hollow=True)
+        if model := (read_manifest(path) or {}).get("model"):
+            return str(model.get("modelName")), str(model.get("modelVersion", "1.0"))
+    return None
 
 
 def _add_handler(contents: Contents, folder: Path, handler: str) -> str:

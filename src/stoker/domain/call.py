@@ -20,6 +20,7 @@ class Call(Struct):
     headers: list[Header]
     inputs: list[Input]
     route: str = ""  # for one of OpenAI's routes, the handler's method; see wire/routes.py
+    served_by: str = ""  # the version that has it; the engine sets it, and may change it until the answer begins
 
 
 class Pieces(Protocol):

@@ -53,9 +53,7 @@ class CallTracer:
 
     def begin(self, call: Call) -> Callable[[float, float, CallFailed | None], None]:
         began, callers = time_ns(), self._callers_context(call)
-        attributes = {"stoker.model": call.model, "stoker.request_id": call.id}
-        if call.version:
-            attributes["stoker.model_version"] = call.version
+        attributes = {"stoker.model": call.model, "stoker.model_version": call.served_by, "stoker.request_id": call.id}
         span = self._tracer.start_span(f"predict {call.model}", callers, SpanKind.SERVER, attributes, start_time=began)
         own, handlers_id = span.get_span_context(), self._ids.generate_span_id()
         handlers = SpanContext(own.trace_id, handlers_id, False, own.trace_flags, own.trace_state)

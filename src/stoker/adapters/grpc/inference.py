@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 from grpc import StatusCode
 
-from stoker.adapters.grpc.methods import Send, ServerParts, Service, trace_headers
+from stoker.adapters.grpc.methods import Send, ServerParts, Service, submit_call, trace_headers
 from stoker.adapters.grpc.replies import each_piece, whole_body
 from stoker.adapters.grpc.schema import Message, message_class
 from stoker.adapters.grpc.statuses import Status, Wording
@@ -36,7 +36,7 @@ def inference_service(parts: ServerParts) -> Service:
         headers += trace_headers.get()
         given = request.input
         inputs = [(name, "", given[name]) for name in given]
-        return engine.predict(Call(next(ids), model, request.model_version or None, headers, inputs))
+        return submit_call(engine, Call(next(ids), model, request.model_version or None, headers, inputs))
 
     @service.on("Ping", early=True)
     async def ping(_: Message) -> Message:

@@ -1,5 +1,6 @@
 """What all gRPC methods have in common: keys, decoding, statuses and the access log."""
 
+import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextvars import ContextVar
@@ -16,8 +17,9 @@ from stoker.adapters.grpc.schema import POOL, Message, message_class
 from stoker.adapters.grpc.statuses import Wording
 from stoker.adapters.local_users import caller
 from stoker.adapters.tokens import Keys
-from stoker.domain.call import SMALL_BODY
-from stoker.domain.errors import BadRequest
+from stoker.adapters.version_header import version_header
+from stoker.domain.call import SMALL_BODY, Call, Reply
+from stoker.domain.errors import BadRequest, StokerError
 from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
 
@@ -47,6 +49,28 @@ class ServerParts:
 
 # The caller's traceparent and its like, while traces are on. No other metadata reaches a handler.
 trace_headers: ContextVar[Sequence[tuple[bytes, bytes]]] = ContextVar("trace_headers", default=())
+
+# The versions that this RPC's calls went to. A two-way stream may reach several.
+_versions: ContextVar[dict[str, None]] = ContextVar("versions")
+
+
+def submit_call(engine: Engine, call: Call) -> asyncio.Future[Reply]:
+    """Also notes the version, for the RPC's trailing metadata."""
+    versions = _versions.get()
+    try:
+        answer = engine.predict(call)
+    except StokerError:
+        versions[call.served_by] = None
+        raise
+    if answer.done():  # whoever awaits it goes on before any callback runs
+        versions[call.served_by] = None
+    else:
+        answer.add_done_callback(lambda _: versions.setdefault(call.served_by))
+    return answer
+
+
+def _version_trailers(versions: dict[str, None]) -> tuple[tuple[str, str], ...]:
+    return tuple(version_header(version) for version in versions if version)
 
 
 class Service:
@@ -86,6 +110,8 @@ class Service:
 
         async def serve(encoded: Any, context: Any) -> Message:
             began, peer, code = monotonic(), context.peer(), _OK
+            versions: dict[str, None] = {}
+            _versions.set(versions)
             try:
                 if keys and key and not keys.allows(key, dict(context.invocation_metadata()).get("authorization")):
                     raise bad_token()
@@ -99,8 +125,11 @@ class Service:
                     await started.wait()
                 request = decode(await reader.read(context) if takes_turns else encoded)
                 if streams:
-                    return await endpoint(request, _sender(context))
+                    await endpoint(request, _sender(context))
+                    context.set_trailing_metadata(_version_trailers(versions))
+                    return None
                 reply = (await endpoint(request)).SerializeToString()
+                context.set_trailing_metadata(_version_trailers(versions))
                 if len(reply) > SMALL_BODY:  # gRPC keeps it until the client has read it
                     holds = [engine.bodies.regardless(len(reply))]
                     context.add_done_callback(lambda _: holds.clear())
@@ -119,7 +148,7 @@ class Service:
                 served(peer, path, code, monotonic() - began)
                 # gRPC keeps what this call raises in a cycle, and so this frame, until the garbage collector comes.
                 request = encoded = reply = None
-            await context.abort(status.code, status.details, status.trailers)
+            await context.abort(status.code, status.details, status.trailers + _version_trailers(versions))
 
         return serve
 

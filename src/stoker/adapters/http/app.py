@@ -31,7 +31,8 @@ from stoker.adapters.local_users import caller, is_owner, user_of_connection
 from stoker.adapters.openai import error_event, worded_for
 from stoker.adapters.request_ids import request_ids
 from stoker.adapters.tokens import Keys
-from stoker.domain.call import SMALL_BODY, Pieces, Reply, read_whole
+from stoker.adapters.version_header import version_header
+from stoker.domain.call import SMALL_BODY, Call, Pieces, Reply, read_whole
 from stoker.domain.errors import BadRequest, CallFailed, StokerError
 from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
@@ -91,7 +92,7 @@ class App:
         self._pages = routes.pages
         self._limit, self._decodes = engine.settings.max_request_size, engine.settings.decode_input_request
         self._common = common_headers(engine.settings)
-        self._common_lines = as_lines(self._common)
+        self._common_lines = functools.lru_cache(maxsize=1024)(lambda version: as_lines(self._headers_for(version)))
         self._ids = request_ids()
         self._tasks = Tasks()
         self._take_room = engine.bodies.for_request
@@ -171,11 +172,16 @@ class App:
         if connection.transport.is_closing():
             raise ClientLeft
         call = self._reader.call(exchange.id, target, place.query, exchange.fields, exchange.headers, inputs)
-        answer = self._engine.predict(call)
+        try:
+            answer = self._engine.predict(call)
+        except StokerError:
+            exchange.model_version = call.served_by
+            raise
         connection.on_departure = answer.cancel
-        answer.add_done_callback(functools.partial(self._answer, exchange, call.model))
+        answer.add_done_callback(functools.partial(self._answer, exchange, call))
 
-    def _answer(self, exchange: Exchange, model: str, answer: asyncio.Future[Reply]) -> None:
+    def _answer(self, exchange: Exchange, call: Call, answer: asyncio.Future[Reply]) -> None:
+        exchange.model_version = call.served_by
         if answer.cancelled():
             return self._log(exchange, CLIENT_LEFT)
         if error := answer.exception():
@@ -186,7 +192,7 @@ class App:
         else:
             lines = self._lines(exchange, encoded(reply.headers) if reply.headers else ())
         if reply.rest:
-            return self._in_task(self._stream(exchange, model, lines, reply, reply.rest), exchange)
+            return self._in_task(self._stream(exchange, call.model, lines, reply, reply.rest), exchange)
         exchange.reply(reply.status, lines, reply.body, reply.phrase)
         if reply.hold:
             exchange.connection.keep_until_read(reply.hold)
@@ -270,8 +276,12 @@ class App:
 
     def _lines(self, exchange: Exchange, theirs: Sequence[Header]) -> bytes:
         if not theirs:
-            return b"x-request-id: %s\r\n%s" % (exchange.id.encode(), self._common_lines)
-        return as_lines(merged([(b"x-request-id", exchange.id.encode()), *self._common], theirs))
+            return b"x-request-id: %s\r\n%s" % (exchange.id.encode(), self._common_lines(exchange.model_version))
+        ours = [(b"x-request-id", exchange.id.encode()), *self._headers_for(exchange.model_version)]
+        return as_lines(merged(ours, theirs))
+
+    def _headers_for(self, version: str) -> list[Header]:
+        return [*self._common, *encoded([version_header(version)])] if version else self._common
 
     def _log(self, exchange: Exchange, status: int) -> None:
         seconds = monotonic() - exchange.began

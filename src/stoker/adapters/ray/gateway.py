@@ -16,7 +16,7 @@ from stoker.adapters.errors import describe_error
 from stoker.adapters.http.browsers import InferenceGuard
 from stoker.adapters.http.calls import CallReader, read_inputs
 from stoker.adapters.http.inputs import ClientLeft
-from stoker.adapters.http.reply_headers import common_headers
+from stoker.adapters.http.reply_headers import common_headers, encoded
 from stoker.adapters.http.routes.kserve import kserve_routes
 from stoker.adapters.http.routes.openapi import with_description
 from stoker.adapters.http.routes.probes import probe_routes
@@ -29,6 +29,7 @@ from stoker.adapters.ray.replies import answer_from, error_response, reply_respo
 from stoker.adapters.ray.view import ClusterView
 from stoker.adapters.request_ids import request_ids
 from stoker.adapters.tokens import Keys
+from stoker.adapters.version_header import version_header
 from stoker.config.addresses import is_loopback
 from stoker.config.settings import Settings
 from stoker.domain.call import Call
@@ -61,7 +62,7 @@ class Gateway:
         self._ids = request_ids()
 
     async def __call__(self, request: Request) -> Response:
-        path = request.scope["path"]
+        path, call = request.scope["path"], None
         try:
             target = torchserve_target(path) if request.method != "OPTIONS" else None
             if target and target.route and request.method != "POST":
@@ -74,7 +75,8 @@ class Gateway:
                 else:
                     self._pages.check_route(request.method, path, fields)
             if target:
-                response = await self._predict(await self._read_call(target, request), request)
+                call = await self._read_call(target, request)
+                response = await self._predict(call, request)
             else:
                 await self._look(if_older_than=0)
                 response = await answer_from(self._routes, request, self._settings.debug_errors)
@@ -83,7 +85,8 @@ class Gateway:
         except ClientLeft:
             return Response(status_code=499)
         own = {name for name, _ in response.raw_headers}
-        response.raw_headers += [header for header in self._common if header[0] not in own]
+        ours = self._common + (encoded([version_header(call.served_by)]) if call and call.served_by else [])
+        response.raw_headers += [header for header in ours if header[0] not in own]
         return response
 
     async def _read_call(self, target: Target, request: Request) -> Call:
@@ -114,6 +117,7 @@ class Gateway:
                 if not (planned.tuning.idempotent and may_run_again(Failure.KILLED, 1, losses)):
                     raise CallFailed(Failure.KILLED, call.model, await self._find_loss(planned)) from None
                 losses += 1
+        call.served_by = head.version
         if not head.reply:
             return error_response(head.error or {}, request)
         return reply_response(head.reply, _pieces(head.reply.body, answer) if head.streams else None)

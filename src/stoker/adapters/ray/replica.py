@@ -41,6 +41,7 @@ _BETWEEN_REPORTS = 0.1  # a flood of incidents must not become one of reports
 class ReplyHead:
     """The first thing that a replica says to a call. The pieces of a stream follow it."""
 
+    version: str  # while Ray replaces one version's replicas with another's, the gateway cannot know it
     reply: Reply | None = None
     streams: bool = False
     error: Json | None = None  # already worded for the client, so that no detail leaves the replica by this road
@@ -104,10 +105,11 @@ class Replica:
         try:
             reply = await self._engine.predict(call)
         except StokerError as error:
-            yield ReplyHead(error=describe_error(error, self._engine.settings.debug_errors))
+            yield ReplyHead(self._planned.version, error=describe_error(error, self._engine.settings.debug_errors))
             return
         try:
-            yield ReplyHead(msgspec.structs.replace(reply, rest=None, hold=None), streams=bool(reply.rest))
+            start = msgspec.structs.replace(reply, rest=None, hold=None)
+            yield ReplyHead(self._planned.version, start, streams=bool(reply.rest))
             if reply.rest:
                 async for piece in reply.rest:
                     yield piece

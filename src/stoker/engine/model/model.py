@@ -55,6 +55,7 @@ class Model:
         self.files, self.tuning = files, tuning
         self.is_leaving = False  # unregistered, or the server is stopping
         self._name = name = files.spec.name
+        self._version = files.spec.version
         self._services, self._observer, self._clock = services, services.observer, services.clock
         self._registered_at = time()
         self._new_future = asyncio.get_running_loop().create_future
@@ -90,6 +91,7 @@ class Model:
             self.pool.scale(self.tuning.min_workers, self.tuning.max_workers)
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
+        call.served_by = self._version
         if call.route and self.spec.handler_api != "typed":  # its handler would take the call for a prediction
             raise RouteNotServed(self._name, METHODS[call.route])
         job = Job(call, self._new_future(), self._observer, self._clock, self._services.bodies)

@@ -72,6 +72,7 @@ class Exchange:
         "keeps_alive",
         "limit",
         "method",
+        "model_version",
         "on_body",
         "size",
         "take_room",
@@ -94,7 +95,7 @@ class Exchange:
         self.fields = fields  # the same, by lower-case name
         self.keeps_alive = keeps_alive
         self.began = monotonic()
-        self.id = ""
+        self.id = self.model_version = ""
         self.chunks: list[bytes] = []
         self.size = self.held = 0
         self.holds: list[object] = []  # they count `held` bytes of the body against the server's memory
