@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "Array",
     "Client",
+    "File",
     "Incident",
     "Model",
+    "Reject",
+    "Request",
     "RequestFailed",
     "Server",
     "StokerError",
@@ -23,12 +27,14 @@ if TYPE_CHECKING:
     from stoker.api.server import Server, serve
     from stoker.domain.errors import StokerError
     from stoker.domain.incident import Incident
+    from stoker.worker.apis.typed.values import Array, File, Reject, Request
 else:
     _HOMES = {
         "Server": "api.server",
         "serve": "api.server",
         "StokerError": "domain.errors",
         "Incident": "domain.incident",
+        **dict.fromkeys(("Array", "File", "Reject", "Request"), "worker.apis.typed.values"),
     }
 
     def __getattr__(name: str) -> object:

@@ -77,7 +77,7 @@ def diagnosing():
 def play(fields):
     """Runs in a process of its own, whose working folder holds the empty folder `model`."""
     from stoker.worker import importer
-    from stoker.worker.apis import api_class
+    from stoker.worker.apis import api_class, import_handler
     from stoker.worker.diagnostics.evidence import capture
 
     model, phase, facts = Model(**fields), Phase.INITIALIZE, {}
@@ -89,7 +89,7 @@ def play(fields):
         sys.argv = [order.handler]
         importer.extend_path(order)
         try:
-            api.import_handler()
+            api = import_handler(api, order)
             api.initialize()
             if model.body is not None:
                 call = ("id", [(b"Content-Type", model.media_type.encode())], [("body", model.media_type, model.body)])

@@ -69,6 +69,7 @@ def _state(model: ModelStatus, in_detail: bool) -> Json:
         "jobQueueStatus": {"remainingCapacity": remaining, "pendingRequests": model.pending},
         "state": model.state.value,
         "defaultVersion": model.is_default,
+        **({"schema": model.spec.schema} if model.spec.schema else {}),
         "replacements": model.replacements,
         "notices": redact_all(list(model.notices.values())) if in_detail else [],
         **({"warmStartNote": model.warm_start_note} if model.warm_start_note and in_detail else {}),

@@ -86,6 +86,8 @@ def describe_error(error: StokerError, in_detail: bool) -> dict[str, Any]:
     """Without `in_detail` nothing is shown that a handler wrote, since that can hold another caller's input."""
     status, kind, message = _in_torchserves_words(error)
     body: dict[str, Any] = {"code": status, "type": kind, "message": message}
+    if isinstance(error, CallFailed) and error.fields:
+        return {**body, "fields": [{"name": name, "message": text} for name, text in error.fields]}
     incident = error.incident
     if error.cause and (in_detail or not incident or isinstance(error, CallFailed)):
         body["cause"] = error.cause
@@ -107,6 +109,8 @@ def _in_torchserves_words(error: StokerError) -> tuple[int, str, str]:
     if isinstance(error, Refused):
         return error.status, error.kind, error.message
     if isinstance(error, CallFailed):
+        if error.kind:
+            return error.status, error.kind, error.message
         if error.failure is Failure.REJECTED:
             return 507 if error.status == 413 else error.status, _INTERNAL, error.message  # TorchServe's oddity
         return _FAILURES.get(error.failure) or (503, _UNAVAILABLE, _NO_WORKER.format(model=error.model))

@@ -3,6 +3,7 @@
 Messages are TorchServe's, since clients match on them. What TorchServe does not say goes in `cause`.
 """
 
+from collections.abc import Sequence
 from enum import Enum
 
 from stoker.domain.incident import Incident
@@ -152,7 +153,10 @@ class Failure(Enum):
 
 
 class CallFailed(StokerError):
-    """`status` and `message` are set only by a handler's PredictionException."""
+    """`status` and `message` are set only by a handler's refusal, and `kind` and `fields` only by a typed one's."""
+
+    kind = ""
+    fields: Sequence[tuple[str, str]] = ()  # each wrong field's name, and what is wrong with it
 
     def __init__(
         self, failure: Failure, model: str, incident: Incident | None = None, status: int = 0, message: str = ""

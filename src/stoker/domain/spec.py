@@ -233,6 +233,8 @@ class ModelSpec:
     handler_api: str = "ts"
     warmup: tuple[Input, ...] = field(default=(), repr=False)  # each with its file's name
     unmet_requirements: str = ""  # a sentence about the pinned packages that its workers lack
+    # What a typed handler takes and gives. None for any other handler, and until a worker has loaded.
+    schema: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"

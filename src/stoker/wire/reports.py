@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from stoker.wire.orders import ImportStep
 
@@ -54,6 +54,7 @@ class Loaded:
     """`initialize` has returned."""
 
     is_template: bool = False  # this process will fork workers instead of serving
+    schema: dict[str, Any] | None = None  # only of a typed handler
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class BatchFailed:
     status: int = 0  # of a PredictionException
     message: str = ""  # likewise
     is_withheld: bool = False  # the message is left out, since it may quote one call of the batch to the others
+    kind: str = ""  # of a typed handler's refusal, the type in the error's body
+    fields: list[tuple[str, str]] = field(default_factory=list)  # likewise, the wrong fields and what is wrong
 
 
 @dataclass(frozen=True)

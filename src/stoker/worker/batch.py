@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -11,7 +11,7 @@ from stoker.wire import frames, page
 from stoker.wire.orders import Load, WireCall
 from stoker.wire.reports import BatchFailed, Notice, Reason, Trouble
 from stoker.worker import codec
-from stoker.worker.apis.protocol import HandlerApi, Refusal
+from stoker.worker.apis.protocol import Finished, HandlerApi, Refusal
 from stoker.worker.channel import Sender
 from stoker.worker.diagnostics import evidence
 
@@ -85,6 +85,19 @@ class Batch:
         if results:
             service.channel.send(frames.results_frame(self._number, 0.0, False, results))
 
+    def has_left(self, index: int) -> bool:
+        return not self._calls or self._is_cancelled(index)
+
+    def send_results(self, results: list[frames.Result]) -> None:
+        self.has_streamed = True
+        self._service.channel.send(frames.results_frame(self._number, 0.0, False, results))
+
+    def fail(self, index: int, reason: Reason, trouble: Trouble) -> None:
+        self._service.channel.send(self.failed(reason, trouble, index))
+
+    def refuse(self, index: int, refusal: Refusal, trouble: Trouble) -> None:
+        self._service.channel.send(self.failed("rejected", trouble, index, *refusal))
+
     def _indexes(self) -> dict[str | None, int]:
         return {call[0]: index for index, call in enumerate(self._calls)}
 
@@ -97,6 +110,8 @@ class Batch:
         """The frames that end the batch, given the handler's return value."""
         handled = perf_counter()
         if not isinstance(items, list):
+            if isinstance(items, Finished):
+                return self._ending(items.results, handled)
             return self.failed("not_a_list", Trouble([], {"returned_type": type(items).__name__}))
         if len(items) != len(self._calls):
             # SageMaker's toolkits answer an exception in a batch with one traceback for all of it.
@@ -108,8 +123,11 @@ class Batch:
             result = self._result(index, item, continuous and self._invocation.has_more(index, item))
             if result:
                 results.append(result)
+        return self._ending(results, handled)
+
+    def _ending(self, results: list[frames.Result], handled: float) -> bytes:
         ending = self._metrics() + frames.results_frame(self._number, handled - self._began, True, results)
-        slots, weight = self._service.slots, 1e6 * len(items)
+        slots, weight = self._service.slots, 1e6 * len(self._calls)
         slots[page.DECODE_MICROSECONDS] += round((self._decoded - self._began) * weight)
         slots[page.HANDLER_MICROSECONDS] += round((handled - self._decoded) * weight)
         slots[page.ENCODE_MICROSECONDS] += round((perf_counter() - handled) * weight)
@@ -130,14 +148,23 @@ class Batch:
         return b"".join(refusals) + self.failed(reason, trouble)
 
     def failed(
-        self, reason: Reason, trouble: Trouble, index: int | None = None, status: int = 0, message: str | None = ""
+        self,
+        reason: Reason,
+        trouble: Trouble,
+        index: int | None = None,
+        status: int = 0,
+        message: str | None = "",
+        kind: str = "",
+        fields: Sequence[tuple[str, str]] = (),
     ) -> bytes:
         """The frames that fail one request or, without `index`, the batch."""
         facts = dict(trouble.facts)
         if self._calls:
             facts.update(batch_size=str(len(self._calls)), input_types=self._invocation.describe_inputs(index or 0))
         trouble = replace(trouble, facts=facts)
-        report = BatchFailed(self._number, reason, trouble, index, status, message or "", is_withheld=message is None)
+        report = BatchFailed(
+            self._number, reason, trouble, index, status, message or "", message is None, kind, [*fields]
+        )
         return self._metrics() + frames.report_frame(report)
 
     def _result(self, index: int, item: Any, more: bool) -> frames.Result | None:
@@ -173,7 +200,7 @@ class Batch:
         # A toolkit wraps whatever goes wrong in a 400, so what lies beneath may be the server's fault.
         worth_a_look = refusal.message is None or refusal.status >= 500 or error.__cause__ or error.__context__
         trouble = evidence.capture(error, self._service.order.model_dir) if worth_a_look else Trouble([])
-        return self.failed("rejected", trouble, index, refusal.status, refusal.message)
+        return self.failed("rejected", trouble, index, *refusal)
 
     def _metrics(self) -> bytes:
         samples = self._invocation.take_metrics()

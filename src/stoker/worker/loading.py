@@ -8,7 +8,7 @@ import sys
 from stoker.wire import page
 from stoker.wire.orders import Load
 from stoker.worker import importer
-from stoker.worker.apis import api_class
+from stoker.worker.apis import api_class, import_handler
 from stoker.worker.batch import Service
 from stoker.worker.channel import Sender
 from stoker.worker.diagnostics import gpu_probe
@@ -19,14 +19,14 @@ from stoker.worker.warm.recorder import recording
 
 def load_handler(order: Load, channel: Sender, slots: memoryview, is_warm: bool = False) -> Service:
     # First, so that no file of the model's can stand in for a module that it imports.
-    api = api_class(order.handler_api)(order)
+    server_api = api_class(order.handler_api)(order)
     sys.argv = [order.handler.partition(":")[0]]
     os.chdir(order.model_dir)
     importer.extend_path(order)
     model_file = ((order.manifest or {}).get("model") or {}).get("modelFile")
     main_classes.offer_archive_classes(order.model_dir, model_file, channel.report)
     with recording(order, channel, is_warm), gpu_probe.tensor_cores_for_base_handler(order.gpu_id, channel.report):
-        api.import_handler()
+        api = import_handler(server_api, order)
         slots[page.STAGE] = page.IMPORTED
         with gpu_probe.checking_gpu(order.gpu_id, channel.report):
             api.initialize()

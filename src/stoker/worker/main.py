@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> NoReturn:
         channel.send(frames.metrics_frame(samples))
     if order.preload:
         _become_template(service, channel, descriptors, own_descriptors)
-    channel.report(Loaded())
+    channel.report(Loaded(schema=service.api.schema()))
     shared_files.report_new_files(channel.report)
 
     serve = serve_concurrently if order.concurrent else serve_in_turn
@@ -112,7 +112,7 @@ def _become_template(
         channel.report(Notice("preload", f"preload_model is not used, and each worker loads: {obstacle}"))
         return
     forking.prepare()
-    channel.report(Loaded(is_template=True))
+    channel.report(Loaded(is_template=True, schema=service.api.schema()))
     _, service.slots = _fork_until_child(channel, descriptors)
     service.slots[page.STAGE] = page.IMPORTED
     forking.after_fork(int(os.environ.get("OMP_NUM_THREADS", "1").partition(",")[0] or 1))

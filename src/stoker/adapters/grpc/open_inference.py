@@ -10,6 +10,7 @@ from stoker.adapters.open_inference import is_model_ready, model_metadata, serve
 from stoker.adapters.request_ids import request_ids
 from stoker.domain.call import Call, Reply
 from stoker.domain.status import Health
+from stoker.wire.protocols import KSERVE_V2
 
 PACKAGES = ("inference", "org.pytorch.serve.grpc.openinference")  # the standard one, and TorchServe's
 _JSON_LENGTH = "inference-header-content-length"
@@ -44,6 +45,7 @@ def open_inference_service(parts: ServerParts, package: str) -> Service:
         model = request.model_name
         document, raw = tensors.request_body(request, binary=settings.service_envelope == "kservev2")
         headers = [(b"explain", b"False"), (_JSON_LENGTH.encode(), b"%d" % len(document)), *trace_headers.get()]
+        headers.append(KSERVE_V2)
         body = ("body", "application/octet-stream" if raw else "application/json", b"".join([document, *raw]))
         reply = await engine.predict(Call(next(ids), model, request.model_version or None, headers, [body]))
         reply.body = await whole_body(reply, model, settings.max_response_size)

@@ -83,6 +83,8 @@ class Wording(NamedTuple):
         if isinstance(error, CallFailed):
             if error.failure in _NO_WORKER:
                 return StatusCode.INTERNAL
+            if error.fields:
+                return StatusCode.INVALID_ARGUMENT
             if error.failure is Failure.REJECTED:
                 http_status = error.status
         otherwise = StatusCode.FAILED_PRECONDITION if 400 <= http_status < 500 else StatusCode.INTERNAL

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from stoker.domain.errors import BadRequest
 from stoker.wire.orders import Input
+from stoker.wire.protocols import KSERVE_V1, KSERVE_V2
 from stoker.wire.routes import METHODS, ROUTE_HEADER
 
 
@@ -54,11 +55,11 @@ def torchserve_target(path: str) -> Target | None:
             return Target(model, rest[0] if rest else None, (_explain(verb), url_path))
         case ["v1", "models", call] if call.endswith((":predict", ":explain")):
             model, _, action = call.rpartition(":")
-            return Target(model, None, (_explain(action),))
+            return Target(model, None, (_explain(action), KSERVE_V1))
         case ["v2", "models", model, "infer" | "explain" as verb]:
-            return Target(model, None, (_explain(verb),))
+            return Target(model, None, (_explain(verb), KSERVE_V2))
         case ["v2", "models", model, "versions", version, "infer" | "explain" as verb]:
-            return Target(model, version, (_explain(verb),))
+            return Target(model, version, (_explain(verb), KSERVE_V2))
         case [model, version, "predict"] if model not in _NOT_MODELS:
             return Target(model, version, query_is_input=True)
     return _OPENAI.get(path.removesuffix("/")) or _invocation_target(path)

@@ -141,7 +141,7 @@ class FailureHandler:
         if incident and failure is Failure.HANDLER_RAISED:
             failure = blame.failure_of_exception(report, incident)
         if failure is Failure.REJECTED:
-            self._settle(jobs, failure, incident, report.status, _WITHHELD if report.is_withheld else report.message)
+            self._settle(jobs, failure, incident, report)
         elif report.reason != "reported":  # there the handler's own reply follows
             self._settle(jobs, failure, incident)
         return incident
@@ -173,14 +173,19 @@ class FailureHandler:
     # Calls
 
     def _settle(
-        self, jobs: Sequence[Job], failure: Failure, incident: Incident | None, status: int = 0, message: str = ""
+        self, jobs: Sequence[Job], failure: Failure, incident: Incident | None, refusal: BatchFailed | None = None
     ) -> None:
         again = []
         for job in jobs:
             if not job.is_wanted:
                 job.end()
                 continue
-            failed = CallFailed(failure, self._model, incident, status, message)
+            if refusal:
+                message = _WITHHELD if refusal.is_withheld else refusal.message
+                failed = CallFailed(failure, self._model, incident, refusal.status, message)
+                failed.kind, failed.fields = refusal.kind, refusal.fields
+            else:
+                failed = CallFailed(failure, self._model, incident)
             if self._may_run_again(job, failure, len(jobs)):
                 job.failures += 1
                 job.expires_at = self._deadline(job)

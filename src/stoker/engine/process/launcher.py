@@ -297,6 +297,7 @@ class Launcher:
         process.ended.add_done_callback(lambda _: self._services.tasks.start(release()))
         process.send(frames.order_frame(order))
         loaded = await loading.finish()
+        self._files.spec = replace(self._files.spec, schema=loaded.schema)
         if not process.ended.done():
             weights.claim(process, loading.shared.files if loading.shared else ())
         in_thread(weights.sweep)

@@ -4,6 +4,7 @@ from stoker.domain.incident import Outlook
 from stoker.policy.diagnosis.rule import Rule, When
 
 RULES = [
+    Rule("typed_handler", errors=[r"^Unservable: "], cause=["{typed_problem}"], advice=["{typed_fix}"]),
     Rule(
         "no_entry_point",
         errors=[r"^NoEntryPoint: "],
@@ -15,6 +16,7 @@ RULES = [
         advice=[
             "Define {function}(batch, context), or name another function as FILE.py:FUNCTION.",
             "Give {handler_class} a method handle(self, batch, context), or derive it from BaseHandler.",
+            "A typed handler has a predict with annotated parameters instead.",
         ],
     ),
     Rule(

@@ -74,6 +74,13 @@ RULES = {
             ],
         ),
         Rule(
+            "bad_typed_result",
+            facts={"bad_result": "."},
+            outlook=Outlook.THIS_REQUEST,
+            cause=["The handler's result cannot be sent. {bad_result}"],
+            advice=["Return what the annotation says, or change it. In place of NaN, return None or raise Reject."],
+        ),
+        Rule(
             "output_not_serialisable",
             facts={"reason": "unserialisable"},
             outlook=Outlook.THIS_REQUEST,

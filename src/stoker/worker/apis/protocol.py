@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
+from stoker.wire.frames import Result
 from stoker.wire.orders import MetricSample, WireCall
+from stoker.wire.reports import Reason, Trouble
 
 
 class Head(NamedTuple):
@@ -21,6 +24,14 @@ class Refusal(NamedTuple):
 
     status: int
     message: str | None  # None if several callers would read it, and it may quote one of them
+    kind: str = ""  # the type in the error's body. Empty leaves that, and the status's oddities, to TorchServe's rules.
+    fields: Sequence[tuple[str, str]] = ()  # each wrong field's name, and what is wrong with it
+
+
+class Finished(NamedTuple):
+    """The last replies of a batch whose API writes them itself. Any other request of it has been settled already."""
+
+    results: list[Result]
 
 
 class Clients(Protocol):
@@ -35,18 +46,31 @@ class Clients(Protocol):
     def inputs_decoded(self) -> None:
         """The API calls it just before the handler, so that the time until now counts as decoding."""
 
+    # For an API that settles each request by itself, and knows it by its index.
+
+    def has_left(self, index: int) -> bool: ...
+
+    def send_results(self, results: list[Result]) -> None:
+        """Sends whole replies or pieces now, while the batch goes on."""
+
+    def fail(self, index: int, reason: Reason, trouble: Trouble) -> None: ...
+
+    def refuse(self, index: int, refusal: Refusal, trouble: Trouble) -> None: ...
+
 
 class Invocation(Protocol):
     """One run of a handler on one batch. It owns the state of that batch's requests, which it knows by index."""
 
     def run(self) -> Any:
-        """Calls the handler. Gives a list with one item for each request, or an awaitable of that list."""
+        """Calls the handler. Gives a list with one item for each request, or `Finished`, or an awaitable of either."""
 
     def head(self, index: int) -> Head | None:
-        """None for a plain 200."""
+        """For an item of that list. None for a plain 200."""
+        return None
 
     def has_more(self, index: int, item: Any) -> bool:
         """For continuous batching: whether the request stays in the batch after this item."""
+        return False
 
     def describe_inputs(self, index: int) -> str:
         """The names and types of what the handler was given, for an incident. Never the values."""
@@ -60,10 +84,11 @@ class Invocation(Protocol):
 class HandlerApi(Protocol):
     """One model's handler. It owns the handler's state, and knows how such a handler is loaded and called."""
 
-    def import_handler(self) -> None: ...
-
     def initialize(self) -> None:
         """Loads the model."""
+
+    def schema(self) -> dict[str, Any] | None:
+        """What the handler declares of its requests and replies, as JSON."""
 
     def roots(self) -> dict[str, object]:
         """The objects, by name, from which a census of memory begins."""
@@ -76,3 +101,11 @@ class HandlerApi(Protocol):
 
     def take_metrics(self) -> list[MetricSample]:
         """Those recorded outside any batch."""
+
+
+class ServerApi(HandlerApi, Protocol):
+    """The API that a load order names. It imports the handler, and hands over its context if that is a typed one."""
+
+    context: Any
+
+    def import_handler(self) -> ModuleType: ...

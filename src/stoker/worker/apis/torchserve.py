@@ -37,8 +37,9 @@ class TorchServeApi:
         self.order = order
         self.context = context or self._new_context()
 
-    def import_handler(self) -> None:
+    def import_handler(self) -> ModuleType:
         self._module = importer.import_handler(self.order, built_ins="ts.torch_handler")
+        return self._module
 
     def initialize(self) -> None:
         name = self.order.handler.partition(":")[2] or "handle"
@@ -51,6 +52,9 @@ class TorchServeApi:
             handle = self._handler.handle  # looked up only now: micro-batching replaces it during `initialize`
         _load_checks.run()  # BaseHandler leaves them until all of `initialize` has run
         self.handle = wrap_in_envelope(self.order.envelope, handle) if self.order.envelope else handle
+
+    def schema(self) -> None:
+        """Such a handler declares nothing."""
 
     def roots(self) -> dict[str, object]:
         return {"handler": self._handler, "context": self.context}

@@ -288,6 +288,8 @@ def handle(batch, context): H().name
 """
 CLASS = "class H:\n    def handle(self, batch, context): pass\n    def initialize(self, context):\n        "
 HANDLERS = [
+    Case("typed_handler", "class H:\n    def predict(self, text): pass", "text of predict has no annotation",
+         "as in text: str", ("text)", "text: str)")),
     Case("no_entry_point", "class H: pass", "no method handle", "Give H a method", {"code": CLASS + "pass"}),
     Case("wrong_signature", "def handle(batch): pass", "handle does not take", "the batch and the context",
          ("batch", "batch, context")),

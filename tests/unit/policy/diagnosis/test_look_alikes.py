@@ -107,6 +107,7 @@ EXCEPTIONS = [
     ("file_not_packed", "try:\n    open('cache.bin')\nexcept OSError:\n    int('fallback')", None),
     ("file_outside_archive", "open('/absent/result.txt', 'w')", "output_folder_missing"),
     # Handlers
+    ("typed_handler", "class Unservable(Exception): pass\nraise Unservable('today')", None),
     ("no_entry_point", "def handle(batch, context): None.handle", None),
     ("wrong_signature", "def input_fn(body): pass\ninput_fn(1, 2)", None),
     ("batch_used_at_load", "def handle(batch, context): len(print())", None),
@@ -213,7 +214,7 @@ OBSERVATIONS = [
     ("load_timeout", Kind.LOAD_TIMEOUT, Evidence(facts={"gpu_check": "hung"}), "gpu_check_hung"),
     ("streamed_to_nobody", Kind.TIMEOUT, Evidence(), "timeout"),
     ("timeout", Kind.TIMEOUT, Evidence(facts={"streamed_to_nobody": "true"}), "streamed_to_nobody"),
-    ("output_not_a_list output_not_serialisable response_too_large", Kind.BAD_OUTPUT,
+    ("output_not_a_list output_not_serialisable bad_typed_result response_too_large", Kind.BAD_OUTPUT,
      Evidence(facts={"reason": "wrong_length"}), "output_wrong_length"),
     ("output_wrong_length", Kind.BAD_OUTPUT, Evidence(facts={"reason": "not_a_list"}), "output_not_a_list"),
     ("name_taken install_failed", Kind.BAD_ARCHIVE, Evidence(facts={"error": "No such file", "url": "m"}),

@@ -7,7 +7,7 @@ a batch, in which ordinary predictions may stand too.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stoker.wire.orders import Load, MetricSample, WireCall
 from stoker.wire.routes import METHODS, ROUTE_HEADER
@@ -31,9 +31,6 @@ class WithOpenAiRoutes:
         self._order, self._inner = order, inner
         self._methods: dict[str, Method] = {}
 
-    def import_handler(self) -> None:
-        self._inner.import_handler()
-
     def initialize(self) -> None:
         self._inner.initialize()
         for name in METHODS:
@@ -49,6 +46,9 @@ class WithOpenAiRoutes:
 
                 return RouteInvocation(self._order, self._inner, self._methods, calls, clients)
         return self._inner.invocation(calls, clients)
+
+    def schema(self) -> dict[str, Any] | None:
+        return self._inner.schema()
 
     def roots(self) -> dict[str, object]:
         return self._inner.roots()

@@ -1,0 +1,289 @@
+"""Teaches pydantic arrays, pictures and files. numpy and Pillow are imported only if an annotation names them."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import io
+import math
+import sys
+import types
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import BaseModel
+from pydantic_core import core_schema
+
+from stoker.worker import codec
+from stoker.worker.apis.typed.values import Array, File
+
+OCTETS, NPY = "application/octet-stream", "application/x-npy"
+NPY_MAGIC = b"\x93NUMPY"
+UNIONS = (Union, getattr(types, "UnionType", Union))
+# Not every format that Pillow knows: for some it runs other programs.
+_PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "U": "string", "O": "string"}
+_SOURCES = {"b": "b", "i": "iuf", "u": "iuf", "f": "iuf", "U": "U", "O": "U"}  # the kinds that may become each kind
+_IN_WORDS = {"b": "true or false", "U": "strings", "O": "strings"}
+
+
+class Upload(bytes):
+    """Bytes that came as they are, and not inside JSON. It knows their media type."""
+
+    media_type = OCTETS
+
+    @classmethod
+    def of(cls, content: bytes, media_type: str) -> Upload:
+        upload = cls(content)
+        upload.media_type = media_type or OCTETS
+        return upload
+
+
+def is_picture(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def marked(annotation: Any, seen: set[type] | None = None, is_in_class: bool = False) -> Any:
+    """The annotation, with a validator on each array, picture and file in it. Gives the same object if it has none."""
+    seen = set() if seen is None else seen
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        is_marked = any(isinstance(note, (Array, _Binary)) for note in arguments[1:])
+        inner = arguments[0] if is_marked else marked(arguments[0], seen, is_in_class)
+        return annotation if inner is arguments[0] else Annotated[(inner, *arguments[1:])]
+    if _is_array_type(annotation):
+        return Annotated[annotation, Array()]
+    if origin and origin is not Literal:
+        inside = tuple(marked(argument, seen, is_in_class) for argument in arguments)
+        if all(new is old for new, old in zip(inside, arguments)):
+            return annotation
+        return (Union if origin in UNIONS else origin)[inside]
+    if annotation is getattr(sys.modules.get("PIL.Image"), "Image", NotImplemented):
+        return Annotated[annotation, _PICTURE]
+    if annotation is File:
+        return Annotated[annotation, _FILE]
+    if annotation is bytes and not is_in_class:  # a class's own configuration says how its bytes are written
+        return Annotated[annotation, _BYTES]
+    if isinstance(annotation, type) and annotation not in seen:
+        seen.add(annotation)
+        _mark_fields(annotation, seen)
+    return annotation
+
+
+def _mark_fields(holder: type, seen: set[type]) -> None:
+    """Changes the class in place, since the handler must be given its own. It still takes whatever it took before."""
+    if issubclass(holder, BaseModel):
+        holder.model_rebuild(raise_errors=False)
+        for info in holder.model_fields.values():
+            if not any(isinstance(note, Array) for note in info.metadata):
+                info.annotation = marked(info.annotation, seen, True)
+        if holder.model_config.get("arbitrary_types_allowed") or "content" in repr(holder.__pydantic_core_schema__):
+            holder.model_rebuild(force=True, raise_errors=False)
+    elif dataclasses.is_dataclass(holder) or hasattr(holder, "__total__"):  # the second is a TypedDict
+        for name, hint in get_type_hints(holder, include_extras=True).items():
+            if (new := marked(hint, seen, True)) is not hint:
+                holder.__annotations__[name] = new
+                if name in (fields := getattr(holder, "__dataclass_fields__", {})):
+                    fields[name].type = new
+
+
+# Arrays
+
+
+def _is_array_type(annotation: Any) -> bool:
+    origin = get_origin(annotation) or annotation
+    origin = getattr(origin, "__value__", origin)  # NDArray is an alias in recent releases of numpy
+    return (get_origin(origin) or origin) is getattr(sys.modules.get("numpy"), "ndarray", NotImplemented)
+
+
+def _declared_dtype(annotation: Any) -> Any:
+    """The dtype in `NDArray[np.float32]`. None if it names none, or only a family such as `np.floating`."""
+    import numpy
+
+    last = (get_args(annotation) or (None,))[-1]
+    scalar = get_args(last)[0] if get_origin(last) is numpy.dtype else last
+    return scalar if scalar in set(numpy.sctypeDict.values()) else None
+
+
+def array_schema(array: Array, annotation: Any) -> Any:
+    import numpy
+
+    declared = array.dtype if array.dtype is not None else _declared_dtype(annotation)
+    dtype = None if declared is None else numpy.dtype(declared)
+    if dtype is not None and dtype.kind not in _JSON_TYPES:
+        raise TypeError(f"An array of {dtype} has no form in JSON.")
+    return core_schema.no_info_plain_validator_function(
+        lambda value: as_array(value, dtype, array.shape),
+        serialization=core_schema.plain_serializer_function_ser_schema(codec.as_plain, when_used="json"),
+        metadata={"dtype": dtype, "shape": array.shape},
+    )
+
+
+def array_json_schema(schema: Any) -> dict[str, Any]:
+    dtype, shape = schema["metadata"].get("dtype"), schema["metadata"].get("shape")
+    items: dict[str, Any] = {} if dtype is None or shape is None else {"type": _JSON_TYPES[dtype.kind]}
+    for size in reversed((None,) if shape is None else shape):
+        items = {"type": "array", "items": items, **({} if size is None else {"minItems": size, "maxItems": size})}
+    tensor = {"dtype": None if dtype is None else dtype.name, "shape": None if shape is None else list(shape)}
+    return {**items, "x-array": tensor}
+
+
+def as_array(value: Any, dtype: Any, shape: tuple[int | None, ...] | None) -> Any:
+    import numpy
+
+    if isinstance(value, bytes):
+        array = _read_npy(value)
+    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        tensor: Any = value
+        array = (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy(force=True)
+    elif is_array(value):
+        array = value
+    elif isinstance(value, (list, tuple, numpy.generic)) or hasattr(value, "__array__") or shape == ():
+        array = _from_lists(value, dtype)
+    else:
+        raise ValueError("Input should be an array")
+    if shape is not None and (array.ndim != len(shape) or any(s not in (None, n) for s, n in zip(shape, array.shape))):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"Input should have the shape [{wanted}], not {list(array.shape)}")
+    return array if dtype is None or array.dtype == dtype else _cast(array, dtype)
+
+
+def _from_lists(value: Any, dtype: Any) -> Any:
+    import numpy
+
+    # As objects first: numpy would make text of numbers among text, and give every string the longest one's room.
+    try:
+        kinds = set(map(type, (objects := numpy.array(value, dtype=object)).ravel()))
+    except ValueError:
+        kinds = {list}
+    if kinds & {list, tuple, numpy.ndarray}:
+        raise ValueError("Input should be an array whose rows are equally long")
+    wants_text = dtype is not None and dtype.kind in "UO"
+    if wants_text and all(issubclass(kind, str) for kind in kinds):
+        return objects if dtype.kind == "O" else objects.astype(str)
+    is_numbers = all(issubclass(kind, (int, float, numpy.number, numpy.bool_)) for kind in kinds)
+    if wants_text or not is_numbers or (array := numpy.array(value)).dtype.kind == "O":
+        raise ValueError(
+            f"Input should be an array of {_IN_WORDS.get(dtype.kind if dtype is not None else '', 'numbers')}"
+        )
+    return array
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    """Refuses what would change a value by more than rounding."""
+    import numpy
+
+    if array.size and array.dtype.kind not in _SOURCES[dtype.kind] + "O" * (dtype.kind == "U"):
+        raise ValueError(f"Input should be an array of {_IN_WORDS.get(dtype.kind, 'numbers')}")
+    with numpy.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if dtype.kind in "iu" and not (cast == array).all():
+            raise ValueError(f"Input should hold whole numbers within the range of {dtype.name}")
+        if dtype.kind == "f" and (numpy.isinf(cast) & ~numpy.isinf(array)).any():
+            raise ValueError(f"Input should hold numbers within the range of {dtype.name}")
+    return cast
+
+
+def _read_npy(content: bytes) -> Any:
+    from numpy.lib import format as npy
+
+    file = io.BytesIO(content)
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        # numpy allocates what the header claims before it reads.
+        if dtype.kind in "biufU" and math.prod(shape) * dtype.itemsize == len(content) - file.tell() and dtype.itemsize:
+            array = npy.read_array(io.BytesIO(content), allow_pickle=False)
+            return array.astype(dtype.newbyteorder("="), copy=False)
+    except Exception:  # the header is Python's syntax, whose parsers raise many things
+        pass
+    raise ValueError("Input should be a JSON array, or a whole .npy file of numbers or text")
+
+
+# Pictures, files and bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Binary:
+    """Marks a type that comes as an upload or, inside JSON, as base64."""
+
+    media_type: str
+    read: Callable[[Any], Any]
+    write: Callable[[Any], str]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        writer = core_schema.plain_serializer_function_ser_schema(self.write, when_used="json")
+        return core_schema.no_info_plain_validator_function(self.read, serialization=writer)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return {"type": "string", "format": "binary", "contentMediaType": self.media_type}
+
+
+def _as_file(value: Any) -> File:
+    if isinstance(value, File):
+        return value
+    if isinstance(value, (bytes, bytearray)):
+        return File(bytes(value), getattr(value, "media_type", OCTETS))
+    if isinstance(value, str):
+        head, _, data = value.partition(";base64,") if value.startswith("data:") else ("", "", value)
+        try:
+            content = base64.b64decode("".join(data.split()), altchars=b"-_", validate=True)
+        except ValueError:
+            pass
+        else:
+            return File(content, head.removeprefix("data:") or OCTETS)
+    raise ValueError("Input should be a file or, inside JSON, its content in base64")
+
+
+def _as_picture(value: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    if is_picture(value):
+        return value
+    content = _as_file(value).content
+    Image.init()
+    try:
+        picture = Image.open(io.BytesIO(content), formats=[name for name in _PICTURE_FORMATS if name in Image.OPEN])
+        if picture.width * picture.height > (Image.MAX_IMAGE_PIXELS or math.inf):
+            raise Image.DecompressionBombError
+        picture.load()  # now, so that a file that is cut short fails its own request and not a batch
+        ImageOps.exif_transpose(picture, in_place=True)
+    except Image.DecompressionBombError:
+        raise ValueError(f"Input should be a picture of at most {Image.MAX_IMAGE_PIXELS} pixels") from None
+    except MemoryError:
+        raise
+    except Exception:  # each of Pillow's decoders has errors of its own
+        raise ValueError("Input should be a whole picture, such as a JPEG or PNG file") from None
+    return picture
+
+
+def picture_file(picture: Any, accept: str = "") -> File:
+    """A PNG, which loses nothing, unless the client asks for another format and not for that."""
+    asked = [name for name in ("png", "webp", "jpeg") if f"image/{name}" in accept]
+    name, saved = asked[0] if asked and "image/*" not in accept else "png", io.BytesIO()
+    if picture.mode in ("CMYK", "YCbCr", "HSV") or (name == "jpeg" and picture.mode not in ("RGB", "L")):
+        picture = picture.convert("RGB")
+    picture.save(saved, name)
+    return File(saved.getvalue(), f"image/{name}")
+
+
+def as_base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _data_url(file: File) -> str:
+    return f"data:{file.media_type};base64,{as_base64(file.content)}"
+
+
+def as_plain(value: Any) -> Any:
+    """For a value that no annotation describes."""
+    return _data_url(picture_file(value)) if is_picture(value) else codec.as_plain(value)
+
+
+_PICTURE = _Binary("image/*", _as_picture, as_plain)
+_FILE = _Binary(OCTETS, _as_file, _data_url)
+_BYTES = _Binary(OCTETS, lambda value: _as_file(value).content, as_base64)
