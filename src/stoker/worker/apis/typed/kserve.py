@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import struct
@@ -104,13 +103,24 @@ class _Instance(_InProtocol):
 # The second protocol
 
 
+class _Binary:
+    """The bytes after a request's JSON, which each tensor takes its part of without a copy."""
+
+    def __init__(self, body: bytes, start: int) -> None:
+        self._rest = memoryview(body)[start:]
+
+    def take(self, size: int) -> memoryview:
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+
 def read_v2(reader: Reader, caller: Caller, call: WireCall, order: Load) -> list[tuple[Recipient, Any]]:
     """Each input is a field. A lone one, whatever its name, is the body of a handler that has no field of that name."""
     body, length = _body_of(call), header(call[1], _JSON_LENGTH.encode())
     if length and not (length.isascii() and length.isdigit() and len(length) < 12):
         raise Invalid((_JSON_LENGTH, "The header should be a number of bytes"))
     end = int(length) if length else len(body)
-    document, binary = _document(body[:end], "inputs"), io.BytesIO(body[end:])
+    document, binary = _document(body[:end], "inputs"), _Binary(body, end)
     for key in ("inputs", "outputs"):
         named = document.get(key) or []
         if not (isinstance(named, list) and all(isinstance(t, dict) and isinstance(t.get("name"), str) for t in named)):
@@ -132,7 +142,7 @@ def _may_be_the_body(tensor: dict[str, Any], schema: Schema) -> bool:
     )
 
 
-def _read_tensor(tensor: dict[str, Any], schema: Schema, binary: io.BytesIO) -> Any:
+def _read_tensor(tensor: dict[str, Any], schema: Schema, binary: _Binary) -> Any:
     name, datatype, shape = tensor["name"], str(tensor.get("datatype")), tensor.get("shape")
     size = _parameters(tensor).get("binary_data_size")
     try:
@@ -140,12 +150,12 @@ def _read_tensor(tensor: dict[str, Any], schema: Schema, binary: io.BytesIO) -> 
             raise ValueError(f"its datatype must be BYTES or one of {', '.join(_tensors.NUMERIC)}")
         if size is None and "data" not in tensor:
             raise ValueError("it has no data")
-        raw = binary.read(size) if type(size) is int and 0 <= size < 1 << 62 else b""
+        raw = binary.take(size if type(size) is int and size > 0 else 0)
         if size is not None and len(raw) != size:
             raise ValueError("its binary_data_size is not within the bytes that follow the JSON")
         if "tensor" in schema.kinds and datatype != "BYTES":
             return _array(tensor, None if size is None else raw)
-        flat = _tensors.flatten(tensor["data"]) if size is None else _tensors.unpack(datatype, raw)
+        flat = _tensors.flatten(tensor["data"]) if size is None else _tensors.unpack(datatype, bytes(raw))
         _tensors.nest(flat, shape)
     except ValueError as problem:
         raise Invalid((name, f"The tensor is malformed: {problem}")) from None
@@ -156,7 +166,7 @@ def _read_tensor(tensor: dict[str, Any], schema: Schema, binary: io.BytesIO) -> 
     return flat[0] if is_one else _tensors.nest(flat, shape)
 
 
-def _array(tensor: dict[str, Any], raw: bytes | None) -> Any:
+def _array(tensor: dict[str, Any], raw: memoryview | None) -> Any:
     import numpy
 
     dtype, shape = numpy.dtype(_tensors.NUMERIC[tensor["datatype"]][1]), tensor.get("shape")
@@ -231,6 +241,9 @@ def _is_ready(member: Any) -> bool:
 
 def _write_tensor(member: Any, is_binary: bool) -> tuple[dict[str, Any], bytes]:
     shape = list(member.shape) if getattr(member, "ndim", 0) else _shape_of(member)
+    if is_binary and (packed := _tensors.array_bytes(member)):
+        parameters = {"binary_data_size": len(packed[1])}
+        return {"datatype": packed[0], "shape": shape or [1], "parameters": parameters}, packed[1]
     if shape is None:  # rows of unequal length, each of which becomes JSON
         member, shape = [json.dumps(row, separators=(",", ":")) for row in member], [len(member)]
     flat = _tensors.flatten(member)
