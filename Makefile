@@ -1,7 +1,10 @@
-# `make demo` and `make test` set up all that they need below this folder. CONTRIBUTING.md lists the suites.
+# `make demo`, `make test` and `make test-all` set up all that they need below this folder. CONTRIBUTING.md lists the suites.
 PYTHON ?= python3
 JOBS ?= 3
 WHEELS ?= dist/gpu-wheels
+# With SKIPS=fail, as in CI, a test that cannot run here fails its suite.
+SKIPS ?= allow
+export SKIPS
 
 BIN := $(CURDIR)/.venv/bin
 VISION := $(CURDIR)/.venv-vision/bin
@@ -12,7 +15,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export ORT_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 
-PYTEST := $(BIN)/pytest -q -ra --durations=5
+FLAGS := -q -ra --durations=5 $(if $(filter fail,$(SKIPS)),-p no_skips)
+PYTEST := env PYTHONPATH=$(CURDIR)/tests/plugins $(BIN)/pytest $(FLAGS)
 # The SageMaker toolkits listen on every interface, so they get a network of their own.
 OFFLINE := unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) sh -c 'ip link set lo up && exec "$$@"' sh
 OWN_PORTS := PYTHONPATH=$(CURDIR)/tests/plugins PYTEST_PLUGINS=own_ports
@@ -20,16 +24,21 @@ OWN_PORTS := PYTHONPATH=$(CURDIR)/tests/plugins PYTEST_PLUGINS=own_ports
 NO_SKIPS := $(OWN_PORTS),no_skips
 
 # The longest first.
-SUITES := cgroup2 e2e-1 e2e-2 vision unit torchserve drills drills-mms mms sagemaker install pythons kubernetes gpu-stand-ins peers lint
+LIGHT := e2e-1 e2e-2 e2e-3 unit drills torchserve lint
+HEAVY := cgroup2 hub vision mms drills-mms peers sagemaker install pythons kubernetes gpu-stand-ins
+SIDE_BY_SIDE := --jobs=$(JOBS) --keep-going --output-sync=target
 
-.PHONY: demo test e2e ray gpu gpu-wheels $(SUITES)
+.PHONY: demo test test-all e2e ray gpu gpu-wheels $(LIGHT) $(HEAVY)
 
-demo: .venv/ready
-	$(BIN)/python examples/sentiment/demo.py
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/sentiment/demo.py
+
+test: .venv/ready
+	$(MAKE) $(SIDE_BY_SIDE) $(LIGHT)
 
 # Ray runs alone, as a node gives up if it cannot start within seconds.
-test: .venv/ready
-	$(MAKE) --jobs=$(JOBS) --keep-going --output-sync=target $(SUITES); others=$$?; $(MAKE) ray && exit $$others
+test-all: test
+	$(MAKE) $(SIDE_BY_SIDE) $(HEAVY); others=$$?; $(MAKE) ray && exit $$others
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -40,13 +49,15 @@ lint: .venv/ready
 unit: .venv/ready
 	$(PYTEST) tests/unit tests/fuzz
 
-e2e: e2e-1 e2e-2
+e2e: e2e-1 e2e-2 e2e-3
 e2e-1: .venv/ready
-	$(PYTEST) tests/e2e --ignore-glob 'tests/e2e/test_[p-z]*'
+	$(PYTEST) tests/e2e --ignore-glob 'tests/e2e/test_[g-z]*'
 e2e-2: .venv/ready
-	$(PYTEST) tests/e2e/test_[p-z]*.py
+	$(PYTEST) tests/e2e/test_[g-r]*.py
+e2e-3: .venv/ready
+	$(PYTEST) tests/e2e/test_[s-z]*.py
 
-install kubernetes ray: .venv/ready
+hub install kubernetes ray: .venv/ready
 	$(PYTEST) tests/$@
 
 # The emulated machine is slow and cannot write here, so it gets patience and compiled files.
@@ -83,7 +94,7 @@ torchserve: .venv/ready
 vision: SERVER_BIN := $(VISION)
 vision: .venv-vision/ready
 	cd tests/conformance/torchserve && $(NO_SKIPS) $(VISION)/pytest -q test_builtin_handlers.py
-	$(VISION)/pytest -q tests/vision
+	$(NO_SKIPS) $(VISION)/pytest -q tests/vision
 
 mms: .venv-toolkits/ready
 	cd tests/conformance/mms && $(NO_SKIPS) $(OFFLINE) $(PYTEST)
@@ -94,12 +105,18 @@ sagemaker: .venv-toolkits/ready
 drills: .venv/ready
 	$(OWN_PORTS) $(PYTEST) tests/drills
 
+# MMS has no model versions, so one drill does not apply.
 drills-mms: .venv/ready
-	DRILL_SERVER=multi-model-server $(OWN_PORTS) $(PYTEST) tests/drills
+	DRILL_SERVER=multi-model-server $(OWN_PORTS) $(PYTEST) tests/drills -k 'not test_rollout_under_load'
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable . torch==2.13.0 transformers
 	touch $@
 
 # torchvision needs a torch of its own, too large for the memory drills.

@@ -11,7 +11,8 @@ if prefix=$(pyenv prefix "$python" 2>/dev/null); then
     python=$prefix/bin/python
 elif ! "$uv" python find --no-project "$python" >/dev/null 2>&1; then
     echo "SKIPPED: Python $python is not installed."
-    exit 0
+    [ "${SKIPS:-}" != fail ]
+    exit
 fi
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
