@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from stoker.adapters.http.inputs import split_body
 from stoker.api.payloads import encode
@@ -11,7 +12,14 @@ from stoker.domain.incident import Incident
 from stoker.policy.differences import Answer, differences
 from stoker.wire.orders import Header, Input
 
+LONGEST_STREAM = 64 << 20
 _MOST_SHOWN = 300
+
+
+class Request(Protocol):
+    """Anything that the harness can send."""
+
+    async def as_sent(self) -> tuple[list[Header], list[Input]]: ...
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Outcome:
     status: int = 0
     body: bytes = b""
     failure: CallFailed | None = None
+    is_cut: bool = False  # a stream that went on for too long, of which `body` is the start
 
     @property
     def is_good(self) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Literal
 
-from stoker.check.answers import Outcome, Sample
+from stoker.check.answers import LONGEST_STREAM, Outcome, Request
 from stoker.config.policies import policies_of
 from stoker.config.settings import Settings
 from stoker.domain.call import Call, read_start
@@ -34,7 +34,6 @@ from stoker.telemetry.catalogue import catalogue_of
 Job = Literal["debug", "leak", "layers"]  # on this terminal, to trace a leak, or to inspect torch's layers
 
 _STANDALONE_SCRIPT = str(Path(BOOT_SCRIPT).with_name("standalone_boot.py"))
-_LONGEST_STREAM = 64 << 20
 # Whatever would retry, refuse, delay or replace behind a probe's back.
 _PLAIN: dict[str, Any] = {
     "min_workers": 1,
@@ -93,16 +92,16 @@ class Harness(Engine):
     def loaded(self, **tuning: Any) -> contextlib.AbstractAsyncContextManager[Model]:
         return self.trial(self._files, replace(self.tuning, **(_PLAIN | tuning)))
 
-    async def ask(self, sample: Sample) -> Outcome:
+    async def ask(self, sample: Request) -> Outcome:
         return (await self.ask_together([sample]))[0]
 
-    async def ask_together(self, samples: Sequence[Sample]) -> list[Outcome]:
+    async def ask_together(self, samples: Sequence[Request]) -> list[Outcome]:
         """They are queued in one turn of the loop, and so form one batch if the batch size allows."""
         calls = [Call(str(uuid.uuid4()), self.spec.name, None, *await sample.as_sent()) for sample in samples]
         return list(await asyncio.gather(*map(self._outcome, calls)))
 
     async def investigate(
-        self, job: Job, samples: Sequence[Sample], patience: float, repeats: int = 1
+        self, job: Job, samples: Sequence[Request], patience: float, repeats: int = 1
     ) -> dict[str, Any]:
         """What a standalone run finds. Empty if the handler cannot be run in a lone process."""
         if not (rank_count(self.tuning) or self.tuning.continuous_batching):
@@ -113,7 +112,7 @@ class Harness(Engine):
         return {}
 
     async def run_standalone(
-        self, batches: Sequence[Sequence[Sample]], job: Job = "debug", repeats: int = 1
+        self, batches: Sequence[Sequence[Request]], job: Job = "debug", repeats: int = 1
     ) -> tuple[int, bytes]:
         """Runs the handler in a process with no front. Gives its exit status and its findings."""
         gpus = allowed_gpus(self.tuning, len(self.gpus))[: max(1, self.tuning.parallel_level)]
@@ -127,9 +126,10 @@ class Harness(Engine):
         task.write_bytes(pickle.dumps({"order": order, "batches": calls, "job": job, "repeats": repeats}, protocol=5))
         findings.touch()
         streams = None if job == "debug" else subprocess.DEVNULL
+        environment = worker_environment(self.tuning, gpus, self.services, self.services.expected_processes())
         child = subprocess.Popen(
             [self.spec.python, _STANDALONE_SCRIPT, str(task), str(findings)],
-            env=worker_environment(self.tuning, gpus, self.services, self.services.expected_processes()),
+            env=environment | {"PYTHONFAULTHANDLER": "1"},  # so that a crash shows its line
             stdin=streams,
             stdout=streams,
             stderr=streams,
@@ -142,11 +142,16 @@ class Harness(Engine):
             await exited
 
     async def _outcome(self, call: Call) -> Outcome:
-        began = monotonic()
+        began, is_cut = monotonic(), False
+
+        def is_enough(size: int) -> bool:  # a stream may never end
+            nonlocal is_cut
+            is_cut = size > LONGEST_STREAM or monotonic() > began + self.tuning.response_timeout
+            return is_cut
+
         try:
             reply = await self.predict(call)
-            deadline = began + self.tuning.response_timeout  # a stream may never end
-            body = await read_start(reply, lambda size: size > _LONGEST_STREAM or monotonic() > deadline)
+            body = await read_start(reply, is_enough)
         except CallFailed as failure:
             return Outcome(monotonic() - began, failure=failure)
-        return Outcome(monotonic() - began, reply.status, body)
+        return Outcome(monotonic() - began, reply.status, body, is_cut=is_cut)

@@ -30,7 +30,7 @@ from stoker.system import processes
 from stoker.system.old_servers import find_old_server
 from stoker.telemetry.terminal import progress
 
-_PROFILES = {"stoker": Profile.STOKER, "torchserve": Profile.TORCHSERVE, "multi-model-server": Profile.MMS}
+PROFILES = {"stoker": Profile.STOKER, "torchserve": Profile.TORCHSERVE, "multi-model-server": Profile.MMS}
 
 
 def check(
@@ -84,7 +84,7 @@ def check(
     if is_config and (pdb or input):
         raise ConfigError(f"--input and --pdb are for a model. To check one with this file, pass --config {target}.")
     try:
-        flags, profile = dict(map(split_setting, set_ or ())), _PROFILES[as_]
+        flags, profile = dict(map(split_setting, set_ or ())), PROFILES[as_]
         if is_config:
             reports = [check_properties(Path(target), profile, flags)]
         else:

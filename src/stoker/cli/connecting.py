@@ -58,7 +58,7 @@ def connect(where: Where, role: Role = "management", timeout: float | None = Non
         with _local(journal_folder(where.config, where.journal), timeout) as client:
             yield client
         return
-    key, doubt = _find_key(where.url, where.key_file, role)
+    key, doubt = find_key(where.url, where.key_file, role)
     try:
         with Client(where.url, key=key, timeout=timeout) as client:
             yield client
@@ -86,7 +86,7 @@ def _local(folder: Path, timeout: float | None) -> Iterator[Client]:
         yield client
 
 
-def _find_key(url: str, file: Path | None, role: Role) -> tuple[str | None, str]:
+def find_key(url: str, file: Path | None, role: Role) -> tuple[str | None, str]:
     """The key, and what to say if it is refused."""
     variable = TOKEN_VARIABLES[role]
     if file is None and (supplied := os.environ.get(variable, "").strip()):

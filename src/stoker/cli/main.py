@@ -23,6 +23,7 @@ stoker status
 # Named, not imported, so that each command pays only for its own imports.
 _COMMANDS = {
     "check": ("check:check", "Try a model in a real worker, or look over a config file."),
+    "compare": ("compare:compare", "Find out whether two models or servers answer alike."),
     "serve": ("serve:serve", "Serve models in the foreground."),
     "archive": ("archive:archive", "Pack a model folder or a handler into an archive."),
     "status": ("status:status", "Show a running server's models, workers and incidents."),
@@ -31,6 +32,7 @@ _COMMANDS = {
     "scale": ("manage:scale", "Change the number of a model's workers."),
     "unregister": ("manage:unregister", "Remove a model from a running server."),
     "why": ("why:why", "Explain the latest failures."),
+    "replay": ("replay:replay", "Run the requests behind an incident again."),
     "stack": ("stack:stack", "Show what a model's workers are doing right now."),
     "ray": ("ray:app", "Serve models on a Ray cluster."),
 }

@@ -191,6 +191,11 @@ class Settings:
     )
     drain_timeout: float = setting(25, kinds.SECONDS_OR_ZERO, "How long requests may take to finish after SIGTERM.")
     default_idempotent: bool = setting(False, BOOLEAN, "A request whose worker died may be run again.")
+    capture_failures: bool = setting(
+        False, BOOLEAN, "Keep the requests behind each incident in `journal_dir`, for [`stoker replay`](replay.md)."
+    )
+    capture_max_bytes: int = setting(256 * 2**20, SIZE, "The most that those requests may take on disk.")
+    capture_max_age: float = setting(7 * 86400, SECONDS, "How long they are kept. The default is a week.")
     exit_on_failure: bool = setting(False, BOOLEAN, "End the server when a model has failed to load.")
     termination_log: Path | None = setting(
         None, PATH, "A file that is given the cause when the server gives up, such as `/dev/termination-log`."

@@ -26,6 +26,7 @@ from stoker.domain.spec import ModelSpec, Registration, SavedModel, Tuning
 from stoker.domain.status import Health, ModelState, ModelStatus
 from stoker.engine import readiness
 from stoker.engine.calls.budget import BodyBudget
+from stoker.engine.incidents.capturer import Capturer
 from stoker.engine.incidents.recorder import Recorder
 from stoker.engine.incidents.store import IncidentStore
 from stoker.engine.intake import Intake, OpenModel, presumed_name
@@ -77,7 +78,8 @@ class Engine:
     ) -> None:
         self._machine = machine = machine or Machine()
         self.settings = settings
-        self.incidents = IncidentStore(journal, observer, machine.clock)
+        self._capturer = Capturer(settings, machine.clock) if journal else None
+        self.incidents = IncidentStore(journal, observer, machine.clock, self._capturer)
         self.governor = Governor(machine.new_meter(settings.memory_limit), machine.clock)
         self.bodies = BodyBudget(lambda: self.governor.room, machine.clock)
         self._gpu_budget = GpuBudget(machine.read_card, machine.clock)
@@ -144,6 +146,8 @@ class Engine:
         await asyncio.gather(*self._closings, return_exceptions=True)
         await self._templates.close()
         await self._tasks.cancel_all()
+        if self._capturer:
+            await self._capturer.close()
 
     # Inference
 

@@ -40,6 +40,8 @@ class Difference:
     path: str  # STATUS, BODY for a body that is not JSON, or a place in the JSON such as $.scores[2]
     old: str
     new: str
+    container: str | None = None  # the path of the list or object, if the difference is in which members it has
+    is_retyped: bool = False  # such as a number on one side, and null on the other
 
     def __str__(self) -> str:
         return f"{self.path}: {self.old} -> {self.new}"
@@ -62,6 +64,25 @@ def differences(
         return [_in_bytes(old.body, new.body)]
 
 
+def value_paths(body: bytes) -> list[str]:
+    """Every place where a body holds a value, named as in a Difference."""
+
+    def below(path: str, value: Any) -> Iterator[str]:
+        if value and isinstance(value, dict):
+            for key, member in value.items():
+                yield from below(_member(path, key), member)
+        elif value and isinstance(value, list):
+            for index, member in enumerate(value):
+                yield from below(f"{path}[{index}]", member)
+        else:
+            yield path
+
+    try:
+        return list(below("$", _parse(body)))
+    except (ValueError, RecursionError):
+        return [BODY] if body else []
+
+
 def _parse(body: bytes) -> Any:
     return json.loads(body.decode())  # given bytes, it would take UTF-16 for the same answer
 
@@ -69,11 +90,15 @@ def _parse(body: bytes) -> Any:
 def _in_json(path: str, old: Any, new: Any, tolerance: Tolerance) -> Iterator[Difference]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            step = f".{key}" if key.isidentifier() else f"[{json.dumps(key, ensure_ascii=False)}]"
-            yield from _in_json(path + step, old.get(key, _MISSING), new.get(key, _MISSING), tolerance)
+            if key in old and key in new:
+                yield from _in_json(_member(path, key), old[key], new[key], tolerance)
+            else:
+                yield Difference(
+                    _member(path, key), _shown(old.get(key, _MISSING)), _shown(new.get(key, _MISSING)), path
+                )
     elif isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new):
-            yield Difference(path, _items(old), _items(new))
+            yield Difference(path, _items(old), _items(new), path)
         for index, (one, other) in enumerate(zip(old, new, strict=False)):
             if isinstance(one, dict | list) or not _is_same(one, other, tolerance):
                 yield from _in_json(f"{path}[{index}]", one, other, tolerance)
@@ -81,11 +106,20 @@ def _in_json(path: str, old: Any, new: Any, tolerance: Tolerance) -> Iterator[Di
         if old != new:
             yield Difference(path, *_around_first_change(old, new))
     elif not _is_same(old, new, tolerance):
-        yield Difference(path, _shown(old), _shown(new))
+        is_retyped = type(old) is not type(new) and not _are_numbers(old, new)
+        yield Difference(path, _shown(old), _shown(new), is_retyped=is_retyped)
+
+
+def _member(path: str, key: str) -> str:
+    return f"{path}.{key}" if key.isidentifier() else f"{path}[{json.dumps(key, ensure_ascii=False)}]"
+
+
+def _are_numbers(old: Any, new: Any) -> bool:
+    return {type(old), type(new)} <= {int, float}
 
 
 def _is_same(old: Any, new: Any, tolerance: Tolerance) -> bool:
-    if not {type(old), type(new)} <= {int, float}:
+    if not _are_numbers(old, new):
         return type(old) is type(new) and old == new  # Python takes True for 1
     if old == new:
         return True

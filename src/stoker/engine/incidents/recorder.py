@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stoker.domain.incident import Diagnosis, Evidence, Fault, Incident, Kind, Phase
-from stoker.domain.spec import ModelSpec
+from stoker.domain.spec import ModelSpec, Tuning
 from stoker.engine.calls.job import Job
 from stoker.engine.incidents.store import IncidentStore
 from stoker.wire.reports import Notice, Trouble
@@ -47,6 +47,11 @@ class Recorder:
             facts["request_ids"] = ", ".join(job.call.id for job in jobs[:8])
         bodies = [content for job in jobs for _, _, content in job.call.inputs]
         return self._store.record(replace(fault, evidence=replace(fault.evidence, facts=facts)), bodies)
+
+    def capture(self, incident: Incident, tuning: Tuning, jobs: Sequence[Job]) -> None:
+        """Keeps the requests that failed with this incident, if `capture_failures` is on."""
+        if (capturer := self._store.capturer) and (journalled := self._store.journalled(incident)):
+            capturer.offer(journalled, self._spec(), tuning, [job.call for job in jobs])
 
     def thread_failed(self, trouble: Trouble, phase: Phase, worker: str) -> None:
         """No call fails at this moment, but later ones may for want of what the thread was to do."""

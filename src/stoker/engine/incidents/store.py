@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from stoker.domain.incident import Diagnosis, Fault, Incident, Kind
 from stoker.domain.secrets import redact_all
 from stoker.engine.clock import Clock
+from stoker.engine.incidents.capturer import Capturer
 from stoker.engine.observer import Observer
 from stoker.policy.body_masking import without_bodies
 from stoker.policy.diagnosis import candidate_rules, diagnose
@@ -46,7 +47,10 @@ class _Entry:
 class IncidentStore:
     """Owns this run's incidents, and folds the repeats of each into one."""
 
-    def __init__(self, journal: Journal | None, observer: Observer, clock: Clock) -> None:
+    def __init__(
+        self, journal: Journal | None, observer: Observer, clock: Clock, capturer: Capturer | None = None
+    ) -> None:
+        self.capturer = capturer
         self._clock = clock
         self._journal = journal
         self._observer = observer
@@ -90,6 +94,11 @@ class IncidentStore:
 
     def get(self, id: str) -> Incident | None:
         return next((entry.incident for entry in self._entries.values() if entry.incident.id == id), None)
+
+    def journalled(self, incident: Incident) -> Incident | None:
+        """The incident without what could quote a request. None if it came in a flood that the journal was spared."""
+        entry = self._entries.get(incident.fingerprint)
+        return entry.journalled if entry else None
 
     def recent(self, model: str | None = None, version: str | None = None) -> list[Incident]:
         """The latest first."""

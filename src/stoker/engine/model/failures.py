@@ -6,7 +6,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from stoker.domain.errors import CallFailed, Failure
-from stoker.domain.incident import Evidence, Incident, Kind, Outlook, Phase
+from stoker.domain.incident import Evidence, Fault, Incident, Kind, Outlook, Phase
 from stoker.domain.spec import Tuning
 from stoker.engine.calls.job import Job
 from stoker.engine.clock import Clock
@@ -55,9 +55,7 @@ class FailureHandler:
         if has_timed_out:
             chain = report.trouble.chain
             evidence = Evidence(stack=chain[0].frames if chain else [], facts=self._timeout_facts(batch))
-            incident = self._recorder.record(
-                self._recorder.fault(Kind.TIMEOUT, Phase.REQUEST, evidence), worker.name, jobs
-            )
+            incident = self._record(self._recorder.fault(Kind.TIMEOUT, Phase.REQUEST, evidence), worker, jobs)
             self._settle(jobs, Failure.TIMED_OUT, incident)
             if report.reason == "left_running":
                 self._pool.replace(worker, StopReason(Cause.TIMEOUT, incident=incident), at_once=False)
@@ -84,7 +82,7 @@ class FailureHandler:
             rank, report = group.rank_failure
             trouble = replace(report.trouble, facts={**report.trouble.facts, "rank": str(rank)})
             failure, fault = Failure.HANDLER_RAISED, self._recorder.trouble(Kind.HANDLER_ERROR, Phase.REQUEST, trouble)
-        incident = self._recorder.record(fault, worker.name, batch.jobs)
+        incident = self._record(fault, worker, batch.jobs)
         # Not after its death: a process that is stuck in a driver outlives SIGKILL.
         for job in batch.jobs:
             job.fail(CallFailed(failure, self._model, incident))
@@ -114,7 +112,7 @@ class FailureHandler:
         else:
             crash = self._recorder.fault(Kind.CRASH, phase, worker.group.death_evidence(process))
             fault = self._governor.with_memory_figures(crash, worker)
-        incident = self._recorder.record(fault, worker.name, jobs)
+        incident = self._record(fault, worker, jobs)
         self._pool.count_replacement(replace(worker.stop_reason, incident=incident))
         if incident.kind is Kind.OUT_OF_MEMORY and incident.evidence.memory:
             self._pool.note_memory_kill()
@@ -136,7 +134,7 @@ class FailureHandler:
             worth_recording = bool(chain) and blame.is_servers_fault(report, diagnose(fault))
         else:
             worth_recording = True
-        incident = self._recorder.record(fault, worker.name, jobs) if worth_recording else None
+        incident = self._record(fault, worker, jobs) if worth_recording else None
 
         if incident and failure is Failure.HANDLER_RAISED:
             failure = blame.failure_of_exception(report, incident)
@@ -144,6 +142,12 @@ class FailureHandler:
             self._settle(jobs, failure, incident, report)
         elif report.reason != "reported":  # there the handler's own reply follows
             self._settle(jobs, failure, incident)
+        return incident
+
+    def _record(self, fault: Fault, worker: Worker, jobs: Sequence[Job]) -> Incident:
+        incident = self._recorder.record(fault, worker.name, jobs)
+        if jobs:
+            self._recorder.capture(incident, self._tuning, jobs)
         return incident
 
     # Workers that may be past saving

@@ -1,0 +1,142 @@
+"""`stoker compare`: do two models, or two servers, answer alike?"""
+
+import logging
+import signal
+from collections.abc import Iterator, Sequence
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from stoker.check import compare as runs
+from stoker.check.captured import CapturedRequest, one_model
+from stoker.check.comparison_report import print_comparison, to_json
+from stoker.check.samples import read_samples
+from stoker.check.sides import Input, LocalSide, RemoteSide, Side
+from stoker.cli.captured import captured, is_incident_id
+from stoker.cli.check import PROFILES
+from stoker.cli.connecting import find_key
+from stoker.cli.inconclusive import INCONCLUSIVE, read_header, refusing
+from stoker.cli.interrupts import run_until_signal
+from stoker.cli.running import journal_folder
+from stoker.cli.serve import split_setting
+from stoker.config.load import load_settings
+from stoker.domain.capture import Capture
+from stoker.domain.errors import ConfigError
+from stoker.policy.differences import USUAL_TOLERANCE, Tolerance
+from stoker.store.captures import is_capture, read_capture
+from stoker.store.targets import ARCHIVE_SUFFIXES
+from stoker.telemetry.terminal import progress
+
+_EXIT_CODES = {"same": 0, "varies": 0, "differs": 1, "unknown": INCONCLUSIVE}
+_NotNegative = Annotated[float, Parameter(validator=validators.Number(gte=0))]
+
+
+def compare(
+    old: str,
+    new: str,
+    /,
+    *,
+    input: Annotated[list[Path] | None, Parameter(alias="-i", json_list=False)] = None,
+    content_type: str | None = None,
+    header: Annotated[list[str] | None, Parameter(alias="-H", json_list=False)] = None,
+    repeat: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 3,
+    rtol: _NotNegative = USUAL_TOLERANCE.relative,
+    atol: _NotNegative = USUAL_TOLERANCE.absolute,
+    timeout: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 150,
+    old_key_file: Path | None = None,
+    new_key_file: Path | None = None,
+    config: Path | None = None,
+    set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
+    as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
+    json: bool = False,
+) -> int:
+    """Send the same requests to two models or servers, and report how answers, latency and memory differ.
+
+    Exits with 0 if the answers are the same, with 1 if some differ, and with 2 if some could not be compared.
+
+    Example: `stoker compare http://127.0.0.1:8080/predictions/resnet resnet.mar --input images/`
+
+    Parameters
+    ----------
+    old
+        A handler .py file, a model folder, an archive, or the prediction URL of any running server.
+    new
+        The same, for the side that is to replace it.
+    input
+        A request's body, a folder of those, a capture file, or the id of a captured incident. Can be repeated.
+    content_type
+        Of the inputs. By default it goes by a file's name, else by its content.
+    header
+        'NAME: VALUE', for both sides. Can be repeated.
+    repeat
+        How often each side gets each input; 3 unless set. The old side gets one that differs 8 more times.
+    rtol
+        How far two fractions may differ, relative to the larger; 0.001 unless set.
+    atol
+        How far two fractions may differ in any case; 0.0001 unless set.
+    timeout
+        The seconds to wait for a URL's answer; 150 unless set.
+    old_key_file
+        The keys of the old side's server. By default STOKER_INFERENCE_TOKEN, else ./key_file.json for a local one.
+    new_key_file
+        The same, for the new side.
+    config
+        A properties file for the sides that are not URLs; ./config.properties unless set.
+    set_
+        KEY=VALUE, for any setting of those sides. Can be repeated.
+    as_
+        The command whose defaults apply to them; stoker unless set.
+    json
+        Print JSON.
+    """
+    logging.getLogger("stoker").addHandler(logging.NullHandler())  # all that it logs is in the report
+    with refusing(json):
+        if not input:
+            raise ConfigError("There is nothing to compare the answers on.", "Pass --input FILE_OR_FOLDER.")
+        headers, flags = list(map(read_header, header or ())), dict(map(split_setting, set_ or ()))
+        if any(name.lower() == b"content-type" for name, _ in headers):
+            raise ConfigError("Give the inputs' type with --content-type, not with --header.")
+
+        def side(place: str, key_file: Path | None, flag: str) -> Side:
+            if _is_prediction_url(place):
+                key, doubt = find_key(place, key_file, "inference")
+                return RemoteSide(place, headers, key, doubt.replace("--key-file", flag), timeout)
+            settings = load_settings(PROFILES[as_], file=config, flags=flags, serves=False)
+            return LocalSide(settings, one_model(place), headers)
+
+        sides = side(old, old_key_file, "--old-key-file"), side(new, new_key_file, "--new-key-file")
+        inputs = list(_inputs(input, content_type, config))
+        with progress("Starting") as say:
+            work = runs.compare(*sides, inputs, repeat, Tolerance(rtol, atol), say)
+            comparison = run_until_signal(work, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+    if json:
+        print(dumps(to_json(comparison, sides), indent=2))
+    else:
+        print_comparison(comparison, sides)
+    return _EXIT_CODES[comparison.verdict]
+
+
+def _is_prediction_url(place: str) -> bool:
+    """Any other URL is that of an archive to download."""
+    is_web = place.lower().startswith(("http://", "https://"))
+    path = place.partition("?")[0]
+    return is_web and ("/predictions/" in path or not path.endswith(ARCHIVE_SUFFIXES))
+
+
+def _inputs(paths: Sequence[Path], content_type: str | None, config: Path | None) -> Iterator[Input]:
+    for path in paths:
+        if is_incident_id(str(path)) and not path.exists():
+            yield from _requests_in(captured(str(path), journal_folder(config, None)), str(path))
+            continue
+        for sample in read_samples([path], content_type):
+            if is_capture(sample.content):
+                yield from _requests_in(read_capture(Path(sample.name)), sample.name)
+            else:
+                yield sample
+
+
+def _requests_in(capture: Capture, source: str) -> list[CapturedRequest]:
+    calls = {call.id: call for batch in capture.batches for call in batch}  # one that was run again is there twice
+    return [CapturedRequest(f"{source}, request {id}", call) for id, call in calls.items()]

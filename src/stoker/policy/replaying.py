@@ -1,0 +1,45 @@
+"""What a replay shows: whether a failure is the same one, and whether its absence proves anything."""
+
+from stoker.domain.capture import Capture, Inventory
+from stoker.domain.incident import Incident, Kind
+from stoker.policy.retry import killed_from_outside
+
+
+def is_same_failure(then: Incident, now: Incident) -> bool:
+    """Not by fingerprint, since that holds line numbers, and any edit moves those."""
+
+    def outline(incident: Incident) -> object:
+        evidence = incident.evidence
+        raised = [(each.type, [frame.function for frame in each.frames[-1:]]) for each in evidence.exceptions[:1]]
+        return incident.kind, evidence.signal, evidence.exit_code, raised
+
+    return outline(then) == outline(now)
+
+
+def changes(then: Inventory, now: Inventory) -> list[tuple[str, str | None, str | None]]:
+    """The name and the two versions of Python and of each package that differs. None stands for not installed."""
+    if not (then.python and now.python):
+        return []
+    names = sorted(then.packages | now.packages)
+    versions = [(name, then.packages.get(name), now.packages.get(name)) for name in names]
+    return [each for each in [("Python", then.python, now.python), *versions] if each[1] != each[2]]
+
+
+def doubts(capture: Capture, is_edited: bool, has_gpu: bool, is_turned_away: bool) -> list[str]:
+    """Why requests that are now answered do not show that the failure is mended.
+
+    `is_edited` says that the model's code has changed, and `is_turned_away` that a request got a 401 or a 403.
+    """
+    incident, calls = capture.incident, [call for batch in capture.batches for call in batch]
+    found = [f"Request {call.id} was not kept, because {call.omitted}." for call in calls if call.omitted]
+    if capture.model.tuning.get("sequence_batching"):
+        found.append("The model keeps state for each sequence, and a sequence's earlier requests are not captured.")
+    if (hidden := sorted({name for call in calls for name in call.hidden})) and (is_turned_away or not is_edited):
+        found.append(f"The failure may depend on a credential that was not kept: {', '.join(hidden)}. Try --header.")
+    if incident.kind is Kind.GPU_ERROR and not has_gpu:
+        found.append("The failure was on a GPU, and this machine has none.")
+    if incident.kind is Kind.OUT_OF_MEMORY and not is_edited:
+        found.append("The model's code is as it was, and the worker may only have had more free memory this time.")
+    if killed_from_outside(incident) and not is_edited:
+        found.append(f"The worker was ended by {incident.evidence.signal}, which no request need have caused.")
+    return found

@@ -1,0 +1,52 @@
+"""Lists what a model runs on: its Python, its packages and its own code."""
+
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from stoker.domain.capture import Inventory
+from stoker.domain.secrets import without_secret_variables
+from stoker.domain.spec import ModelSpec
+from stoker.store.stamps import stamps_in
+
+# The model's own interpreter is asked, since it need not be the server's. Of two versions, the first on the path wins.
+_LIST_PACKAGES = """
+import json, platform, re, sys
+from importlib import metadata
+found = {}
+for package in metadata.distributions(path=sys.argv[1:] + [path for path in sys.path if path]):
+    about = package.metadata
+    if about and about.get("Name"):
+        found.setdefault(re.sub(r"[-_.]+", "-", about["Name"]).lower(), about.get("Version", ""))
+print(json.dumps([platform.python_version(), found]))
+"""
+_PATIENCE = 30
+
+
+def take_inventory(spec: ModelSpec) -> Inventory:
+    """Blocking."""
+    python, packages = "", {}
+    with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError, IndexError):
+        listed = subprocess.run(
+            [spec.python, "-c", _LIST_PACKAGES, *spec.import_paths],
+            cwd="/",
+            env=without_secret_variables(os.environ),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PATIENCE,
+        )
+        python, packages = json.loads(listed.stdout.splitlines()[-1])
+    return Inventory(python, packages, _digest_of_code(spec))
+
+
+def _digest_of_code(spec: ModelSpec) -> str:
+    digest = hashlib.sha256(ascii((spec.handler, spec.model_yaml)).encode())
+    try:
+        for path in sorted(stamps_in(spec.directory, (".py",))):
+            digest.update(ascii(os.path.relpath(path, spec.directory)).encode() + Path(path).read_bytes())
+    except OSError:
+        return ""
+    return digest.hexdigest() if spec.directory.is_dir() else ""

@@ -1,0 +1,47 @@
+import pytest
+
+from stoker.policy.comparison import judge
+from stoker.policy.differences import Answer, Tolerance
+
+
+def judged(old, new):
+    """Each side is its answers, separated by bars. A number after # is a status."""
+
+    def answers(side):
+        return [
+            Answer(int(each[1:]), b"") if each[:1] == "#" else Answer(200, each.encode()) for each in side.split("|")
+        ]
+
+    return judge(answers(old), answers(new), Tolerance())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "paths"),
+    [
+        ("[0.5]|[0.50001]", "[0.50002]", "same", []),
+        ('["a", 1]|["a", 2]', '["a", 9]', "varies", ["$[1]"]),
+        ('{"a": 1, "b": [1]}|{"a": 1, "b": [2, 3]}', '{"a": 1, "b": [4, 5, 6]}', "varies", ["$.b"]),
+        ('{"a": 1, "b": {"x": 1}}|{"a": 1, "b": {"y": 1}}', '{"a": 1, "b": {"z": 1}}', "varies", ["$.b"]),
+        ('["a", 1]|["a", null]', '["a", null]', "varies", ["$[1]"]),
+        ('["a", 1]|["a", 2]', '["b", 9]', "differs", ["$[0]"]),
+        ('["a", 1]|["a", 2]', '["a", null]', "differs", ["$[1]"]),
+        ('["a", 1]|["a", 2]', "plain text", "differs", ["body"]),
+        ('{"a": 1, "t": 1}|{"a": 1, "t": 2}', '{"a": 1}', "differs", ["$.t"]),
+        ('{"a": [], "ab": 1}|{"a": [1], "ab": 1}', '{"a": [], "ab": 2}', "differs", ["$.ab"]),
+        ("[1]|[1]", "[1]|[2]", "differs", ["$[0]"]),
+        ("[1]|[1]", "[1]|#503", "differs", ["status"]),
+        ("#400", "#503", "differs", ["status"]),
+        ("", "[1]", "differs", ["body"]),
+        ("[1, 2]|[3, 4]", "[1, 2]", "unknown", ["$[0]", "$[1]"]),
+        ("one|two", "three", "unknown", ["body"]),
+        ("[1]|[1, 2]", "[7]", "unknown", ["$"]),
+        ("#503", "#503", "unknown", []),
+        ("#302", "#302", "unknown", []),
+        ("#503|[1]", "[1]", "unknown", []),
+        ("", "", "unknown", []),
+    ],
+)
+def test_only_what_was_compared_is_called_the_same(old, new, verdict, paths):
+    found = judged(old, new)
+    assert (found.verdict, [each.path for each in found.differences] or found.varying) == (verdict, paths)
+    assert bool(found.reason) == (verdict == "unknown")
