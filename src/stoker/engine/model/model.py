@@ -22,6 +22,7 @@ from stoker.engine.model.failures import FailureHandler
 from stoker.engine.model.gpu_recycler import GpuRecycler
 from stoker.engine.model.recycler import Recycler
 from stoker.engine.model.sequences import SequenceDispatcher
+from stoker.engine.model.stages import StageTotals
 from stoker.engine.process.launcher import Launcher
 from stoker.engine.process.loading import read_samples
 from stoker.engine.process.process import Process
@@ -75,6 +76,7 @@ class Model:
         self._recycler = Recycler(tuning, self.pool, governor, recorder, services.clock)
         self._gpu_recycler = GpuRecycler(self.pool, recorder, services.clock) if gpus.allowed else None
         self._autoscaler: Autoscaler | None = None
+        self._stages = StageTotals()
         self._cold_waits = ColdWaits(services.clock) if evictor else None
 
     @property
@@ -148,6 +150,7 @@ class Model:
             on_demand=self._cold_waits.figures(self.pool.admitter.cold_loads, self.pool.evictions)
             if self._cold_waits
             else None,
+            stages=self._stages.read(),
             warm_start_note=self._launcher.warm_start_note,
         )
 
@@ -164,16 +167,18 @@ class Model:
     # What the workers report
 
     def batch_served(self, worker: Worker, batch: Batch, seconds: float) -> None:
-        request_ids, unfinished = [], []
+        request_ids, unfinished, stages, now = [], [], self._stages, self._clock()
         for job in batch.jobs:
             request_ids.append(job.call.id)
             if job.is_over:
-                continue
-            if job.is_wanted:
+                stages.requests += 1
+                stages.queue_seconds += job.sent_at - job.queued_at
+                stages.total_seconds += now - job.queued_at
+            elif job.is_wanted:
                 unfinished.append(job)
             else:
                 job.end()
-        self._observer.batch_served(self._name, request_ids, seconds, self._clock() - batch.sent_at)
+        self._observer.batch_served(self._name, request_ids, seconds, now - batch.sent_at)
         self._recycler.after_batch(worker, seconds)
         if self._gpu_recycler:
             self._gpu_recycler.after_batch(worker)
@@ -222,6 +227,7 @@ class Model:
         return not self.is_leaving and self._dispatcher.holds(worker)
 
     def pool_changed(self) -> None:
+        self._stages.follow(self.pool.workers)
         if self._autoscaler:
             self._autoscaler.pool_changed()
         if self._cold_waits and (self.pool.is_serving or self.pool.refusal):
