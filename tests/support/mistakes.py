@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import textwrap
+import types
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,7 +94,8 @@ def play(fields):
             api.initialize()
             if model.body is not None:
                 call = ("id", [(b"Content-Type", model.media_type.encode())], [("body", model.media_type, model.body)])
-                phase, invocation = Phase.REQUEST, api.invocation([call] * model.batch_size, None)
+                clients = types.SimpleNamespace(inputs_decoded=lambda: None)
+                phase, invocation = Phase.REQUEST, api.invocation([call] * model.batch_size, clients)
                 facts = {"batch_size": str(model.batch_size), "input_types": invocation.describe_inputs(0)}
                 invocation.run()
         except BaseException as error:

@@ -44,6 +44,8 @@ def typed_entry(module: ModuleType, handler: str) -> type | ModuleType | None:
     own = [name for name in functions if getattr(module, name).__module__ == module.__name__]
     # One that needs arguments is a network or a helper, unless there is nothing else that the user could mean.
     typed = [found for found in typed if _takes(found, 0)] or ([] if functions else typed)
+    if not classes and any(_takes_context(module, name) for name in functions):
+        return None  # TorchServe's kind under a wrong name, which its own loader explains
     names = [found.__name__ for found in typed] + (own if typed else functions)[:1]
     if len(names) > 1:
         choices = " or ".join(f"{os.path.basename(file)}:{name}" for name in names)
@@ -68,8 +70,7 @@ def _checked(entry: type | ModuleType) -> type | ModuleType:
             "For a typed handler, rename initialize to load. For TorchServe's kind, add handle(self, batch, context).",
         )
     for method in entries:
-        second = _parameters(getattr(entry, method))[isinstance(entry, type) :][1:2]
-        if second and _is_context(second[0]):
+        if _takes_context(entry, method):
             raise Unservable(
                 f"{method} takes a context, as a TorchServe handler does, but the handler has no handle.",
                 "Define handle(batch, context), or name this function as FILE.py:FUNCTION. "
@@ -91,6 +92,10 @@ def _entries(holder: object) -> list[str]:
 
 def _has_handle(found: type) -> bool:
     return callable(getattr(found, "handle", None))
+
+
+def _takes_context(entry: type | ModuleType, method: str) -> bool:
+    return any(map(_is_context, _parameters(getattr(entry, method))[isinstance(entry, type) :][1:2]))
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:
