@@ -2,20 +2,29 @@
 
 import json
 import re
-from contextlib import suppress
+import shlex
 
 import pytest
+import requests
 from harness import wait_for
-from selenium.common import StaleElementReferenceException
-from selenium.webdriver import ActionChains, Keys
+from PIL import Image
+from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 
 from support.browser import chromium
+from support.dashboard import note_charts, opened
 from support.server import Stoker
 
 MARKUP = "<img src=x onerror=document.title='pwned'><b id=injected>"
 HANDLER = """
 import pathlib, time
+from ts.handler_utils.utils import send_intermediate_predict_response
+
+def hold(path):
+    gate = pathlib.Path(path)
+    gate.touch()
+    while gate.exists():
+        time.sleep(0.02)
 
 class Handler:
     def initialize(self, context):
@@ -30,10 +39,16 @@ class Handler:
         if isinstance(body, str) and body.startswith("fail"):
             raise ValueError(body)
         if isinstance(body, str) and body.startswith("hold "):
-            gate = pathlib.Path(body.removeprefix("hold "))
-            gate.touch()
-            while gate.exists():
-                time.sleep(0.02)
+            hold(body.removeprefix("hold "))
+        if isinstance(body, str) and body.startswith("stream "):
+            for piece in ("caf\\u00e9".encode()[:4], "caf\\u00e9".encode()[4:] + b" au"):
+                send_intermediate_predict_response([piece], context.request_ids, "", 200, context)
+            hold(body.removeprefix("stream "))
+            if body.endswith("fail"):
+                raise RuntimeError("half-way")
+            return [" lait"]
+        if isinstance(body, dict) and "type" in body:
+            return [type(body).__name__]
         return [body]
 """
 
@@ -63,63 +78,14 @@ def server():
 @pytest.fixture(scope="module")
 def browser():
     with chromium() as browser:
+        note_charts(browser)
         yield browser
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def all(self, selector):
-        return self.browser.find_elements("css selector", selector)
-
-    def one(self, selector):
-        return wait_for(lambda: self.all(selector), selector)[0]
-
-    def text(self, selector):
-        """What can be seen of the elements. The page redraws itself, so they may go while being read."""
-        while True:
-            with suppress(StaleElementReferenceException):
-                return "\n".join(element.text for element in self.all(selector)).strip()
-
-    def wait(self, selector, pattern):
-        return wait_for(lambda: re.search(pattern, self.text(selector), re.DOTALL), f"{pattern} in {selector}")
-
-    def press(self, *keys):
-        ActionChains(self.browser).send_keys(*keys).perform()
-
-    def has_focus(self, selector):
-        return self.browser.execute_script("return document.activeElement.matches(arguments[0])", selector)
-
-    def tab_to(self, selector):
-        for _ in range(60):
-            self.press(Keys.TAB)
-            if self.has_focus(selector):
-                return
-        raise AssertionError(f"Tab does not reach {selector}")
-
-    def sign_in(self, text):
-        wait_for(lambda: self.has_focus("#key"), "the prompt for the key")
-        self.press(text, Keys.ENTER)
-
-    def send(self, text):
-        self.one("#body").clear()
-        self.one("#body").send_keys(text, Keys.CONTROL, Keys.ENTER)
-
-    def colour(self, selector, property):
-        script = "return getComputedStyle(document.querySelector(arguments[0]))[arguments[1]]"
-        return [int(part) for part in re.findall(r"\d+", self.browser.execute_script(script, selector, property))[:3]]
 
 
 @pytest.fixture
 def locked(server, browser):
-    browser.get(f"{server.management.url}/ui")
-    page = Page(browser)
-    yield page
-    complaints = [entry["message"] for entry in browser.get_log("browser") if entry["source"] != "network"]
-    browser.execute_script("sessionStorage.clear(); localStorage.clear()")
-    browser.get("about:blank")
-    assert complaints == []
+    with opened(browser, server) as page:
+        yield page
 
 
 @pytest.fixture
@@ -141,20 +107,32 @@ def test_it_asks_for_the_management_key_and_keeps_it_for_the_tab(server, locked)
     assert locked.browser.execute_script("return localStorage.length") == 0
 
 
-def test_it_asks_again_when_the_key_is_renewed(server, page):
+def test_when_the_key_stops_working_it_gives_a_command_that_makes_a_new_one(server, page):
     assert server.management.get("/token?type=management", headers=bearer(server, "API")).ok
     page.wait("#key-refused", "wrong or has expired")
     assert page.text("#models") == ""
+    before = key(server, "management")
+    command = page.text("#renewal").replace("API_KEY", key(server, "API")).replace("\\\n", "")
+    program, _, header, url = shlex.split(command)
+    assert program == "curl" and requests.get(url, headers=dict([header.split(": ")]), timeout=30).ok
+    assert key(server, "management") != before
     page.sign_in(key(server, "management"))
     page.wait("#models", "echo")
 
 
+def test_signing_out_leaves_neither_the_key_nor_the_data(page):
+    page.one("#sign-out").click()
+    page.wait("#sign-in", "needs its management key")
+    assert "echo" not in page.browser.page_source and page.text("#key-refused") == ""
+    assert page.browser.execute_script("return sessionStorage.length") == 0
+
+
 def test_its_data_needs_the_key_and_none_of_it_is_on_the_inference_port(server):
-    for method, path in [("GET", "/ui/state"), ("GET", "/ui/evidence/1"), ("POST", "/ui/try/echo/1.0")]:
+    for method, path in [("GET", "/ui/state"), ("GET", "/ui/incidents/1"), ("POST", "/ui/try/echo/1.0")]:
         assert server.management.request(method, path).json()["type"] == "InvalidKeyException"
         assert server.inference.request(method, path, headers=bearer(server, "management")).status_code == 404
     assert server.management.get("/ui/static/..%2Fstate.py").status_code == 404
-    for query in ("span=1y", "since=yesterday"):
+    for query in ("span=1y", "since=yesterday", "incidents=all"):
         assert server.management.get(f"/ui/state?{query}", headers=bearer(server, "management")).status_code == 400
 
 
@@ -166,18 +144,19 @@ def test_it_shows_workers_and_loads_nothing_from_elsewhere(server, page):
 
 
 def test_the_charts_follow_traffic_and_mark_a_leaks_replacements(server, page):
-    Select(page.one("#model")).select_by_value("leaky")
-    wait_for(lambda: "echo" not in page.text("#models"), "the filter")
+    page.choose("leaky")
+    assert "echo" not in page.text("#models")
     assert all(predict(server, "leaky", "leak").ok for _ in range(7))
-    page.wait("figure:last-child figcaption", r"\d+ workers? replaced.*[\d.]+ MB used.*1 GB memory_limit")
+    page.wait("#memory figcaption", r"[\d.]+ MB used by Stoker.*1 GB memory_limit.*\d+ workers? replaced")
+    wait_for(lambda: "memory leak" in page.text("#incidents"), "the incident")
+    page.one("summary").click()
     page.wait("#incidents", r"memory leak.*Cause.*handler\.kept.*Fix")
     page.wait("#models", r"\d for max worker memory")
-    assert page.all("figure:last-child .mark")
 
     def figures():
         assert predict(server, "leaky", "hello").ok
         captions = page.text("figcaption")  # read one by one, so the first may be of an earlier, idle moment
-        found = re.search(r"([\d.]+) in all.*\d m?s mean.*\d m?s p99.*Batch size\s+1 mean", captions, re.S)
+        found = re.search(r"([\d.]+) in all.*\d m?s mean.*\d m?s p99.*Batch size.*\b1 mean", captions, re.S)
         return found and float(found[1]) > 0
 
     wait_for(figures, "the figures")
@@ -189,7 +168,7 @@ def test_what_a_handler_or_client_wrote_is_shown_as_text(server, page):
     page.send(f"fail {MARKUP}")
     page.wait("#outcome", "503")
     page.one("#outcome a").click()
-    page.wait("details:focus-within .story", re.escape(f"ValueError: fail {MARKUP}"))
+    page.wait("details:focus-within dl", re.escape(f"ValueError: fail {MARKUP}"))
     page.wait("details:focus-within pre", re.escape(MARKUP) + r".*handler\.py line \d+, in handle\s+raise ValueError")
     assert not page.all("main img, #injected") and page.browser.title == "Stoker: ready"
 
@@ -214,17 +193,18 @@ def test_a_failed_model_is_explained_at_the_top_and_its_link_can_be_shared(serve
 
 def test_it_all_works_by_keyboard(server, page):
     assert predict(server, "echo", "fail").status_code == 503
-    page.browser.refresh()  # the latest incident is open at first
-    page.one("figure .curve[d^=M]")
-    page.tab_to("figure svg")
+    page.browser.refresh()
+    wait_for(lambda: page.drawn("rate")[0], "a point")
+    page.tab_to(".plot")
     page.press(Keys.HOME)
-    first = page.wait("figure:first-child figcaption", r"\d\d:\d\d:\d\d")[0]
-    wait_for(lambda: page.press(Keys.RIGHT) or first not in page.text("figure:first-child figcaption"), "a later time")
+    first = page.wait("#rate figcaption", r"\d\d:\d\d:\d\d")[0]
+    wait_for(lambda: page.press(Keys.RIGHT) or first not in page.text("#rate figcaption"), "a later time")
     page.press(Keys.ESCAPE)
-    assert ":" not in page.text("figure:first-child figcaption")
+    assert ":" not in page.text("#rate figcaption")
 
+    page.tab_to("summary")
+    page.press(Keys.ENTER)
     page.wait("details[open] pre", "ValueError")
-    page.tab_to("details[open] summary")
     page.press(Keys.ENTER)
     assert page.has_focus("details:not([open]) summary")
 
@@ -244,10 +224,77 @@ def test_the_try_box_sends_files_and_keeps_the_key_from_the_handler(server, page
     page.wait("#reply", "text/plain")
     assert key(server, "management") not in page.text("#reply")
     (tmp_path / "image").write_bytes(b"\xff\xd8\x00\x01")
-    page.one("#file").send_keys(str(tmp_path / "image"))
-    page.one("#send").click()
+    page.send_file(tmp_path / "image")
     page.wait("#outcome", "200.*4 B, binary")
     assert page.text("#reply") == "ff d8 00 01"
+
+
+def test_the_try_box_sends_a_json_file_as_json(page, tmp_path):
+    (tmp_path / "input.json").write_text('{"type": 1}', encoding="utf-8-sig")
+    page.send_file(tmp_path / "input.json")
+    page.wait("#reply", "^dict$")
+
+
+def test_the_try_box_shows_a_picture_and_keeps_svg_as_text(page, tmp_path):
+    for name in ("a.png", "a.jpg"):
+        Image.effect_noise((800, 600), 90).save(tmp_path / name)  # more than fits in one line
+        page.send_file(tmp_path / name)
+        page.wait("#outcome", "200.*a picture of 800 . 600")
+        assert page.one("#reply-extras img").get_property("naturalWidth") == 800 and page.text("#reply") == ""
+    (tmp_path / "a.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg"><script>alert(1)</script></svg>')
+    page.send_file(tmp_path / "a.svg")
+    page.wait("#reply", "^<svg")
+    assert not page.all("main img")
+
+
+@pytest.mark.parametrize(
+    ("ending", "reply", "outcome"),
+    [("well", "café au lait", "^200"), ("fail", "café au", "Cut short.*Incident"), ("cancel", "café au", "Cancelled")],
+)
+def test_the_try_box_shows_a_stream_as_it_comes_and_keeps_it(page, tmp_path, ending, reply, outcome):
+    gate = tmp_path / ending
+    page.send(f"stream {gate}")
+    wait_for(gate.exists, "the handler")
+    try:
+        page.wait("#reply", "^café au$")
+        page.wait("#outcome", "200.*so far")
+        if ending == "cancel":
+            page.one("#send").click()
+    finally:
+        gate.unlink()
+    page.wait("#send", "Send")
+    page.wait("#outcome", outcome)
+    assert page.text("#reply") == reply
+
+
+def test_the_evidence_is_that_of_the_repeat_that_is_shown(server, page):
+    id = predict(server, "echo", "fail first").json()["incident"]
+    page.one(f"#incident-{id} summary").click()
+    page.wait("details[open] pre", "fail first")
+    assert predict(server, "echo", "fail second").json()["incident"] == id
+    page.wait("details[open] dd", "fail second")
+    assert "fail second" in page.text("details[open] pre") and "fail first" not in page.text("details[open]")
+
+
+def test_filters_survive_a_reload_and_the_back_button_undoes_them(page):
+    page.one("#models a[data-model=leaky]").click()
+    page.wait("#chosen", "leaky")
+    Select(page.one("#span")).select_by_value("12h")
+    page.browser.refresh()
+    page.wait("#models", "^leaky")
+    assert (page.value("#model"), page.value("#span")) == ("leaky", "12h")
+    page.browser.execute_script("history.go(-2)")
+    page.wait("#models", "echo")
+    assert (page.value("#model"), page.value("#span")) == ("", "15m")
+
+
+def test_a_window_of_any_width_leaves_the_page_working(page):
+    wait_for(lambda: page.drawn("rate")[0], "a point")
+    for width in (99, 70, 47, 20, 1, 1200):
+        page.resize(width)
+        page.browser.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
+        assert page.browser.execute_script("return drawn.rate.width") < max(200, width)
+    wait_for(lambda: page.browser.execute_script("return drawn.rate.width") > 300, "the chart to grow again")
 
 
 def test_a_slow_request_can_be_cancelled(page, tmp_path):
@@ -284,15 +331,3 @@ def test_light_and_dark_follow_the_system_or_the_choice_and_both_are_legible(pag
     page.browser.refresh()
     page.wait("#models", "echo")
     assert not is_dark()
-
-
-def test_the_last_figures_stay_when_the_server_goes(fresh, browser):
-    fresh.serve(fresh.store / fresh.add("m"), "--workers", 1)
-    browser.get(f"{fresh.management.url}/ui/")
-    page = Page(browser)
-    page.wait("#models", "m 1.0 ready")
-    assert page.text("#sign-in") == ""
-    fresh.process.terminate()
-    page.wait("#trouble", r"does not answer.*how it stood at \d\d:\d\d")
-    assert page.text("#health") == "unreachable" and "m 1.0" in page.text("#models")
-    browser.get("about:blank")

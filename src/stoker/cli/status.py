@@ -1,8 +1,12 @@
 """`stoker status`."""
 
+import sys
+import textwrap
 import time
 from collections import Counter
+from collections.abc import Iterator
 from json import dumps
+from typing import Any
 
 from stoker.api.client import Client, Model, RequestFailed, Worker
 from stoker.cli.connecting import HERE, Where, connect
@@ -13,11 +17,14 @@ from stoker.telemetry.terminal import GREEN, RED, YELLOW, print_table
 
 _PATIENCE = 30.0
 _INCIDENTS_SHOWN = 5
+_LONGEST_CAUSE = 300
 _STYLES = {"ready": GREEN, "loading": YELLOW, "unloading": YELLOW, "no_workers": YELLOW, "failed": RED}
 
 
 def status(model: str | None = None, /, *, json: bool = False, where: Where = HERE) -> None:
     """Show a running server's models, workers and latest incidents.
+
+    The rate, errors and p99 latency are those of the last minute.
 
     Examples: `stoker status`, `stoker status resnet --url http://10.0.0.5:8081 --key-file keys.json`
 
@@ -33,24 +40,66 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
             models = client._describe(model)
             print(dumps({"models": models, "incidents": list(map(as_json, _incidents(client, model)))}, indent=2))
             return
-        models, incidents = client.models(model), _incidents(client, model)
+        models, recent = client.models(model), _recent(client, model)
+        incidents = recent["incidents"] if recent else list(map(_in_brief, _incidents(client, model)))
+    figures = {(each["modelName"], each["modelVersion"]): each for each in recent.get("models", ())}
     if models:
-        headings = ("MODEL", "VERSION", "STATE", "WORKERS", "BATCH", "QUEUED", "REQUESTS", "MEMORY")
-        print_table(headings, [_row(each, models) for each in models], _STYLES)
+        headings = ("MODEL", "VERSION", "STATE", "WORKERS", "BATCH", "QUEUED", "REQ/S", "ERRORS", "P99", "MEMORY")
+        rows = [_row(each, models, figures.get((each.name, each.version), {})) for each in models]
+        print_table(headings, rows, _STYLES)
     else:
         print("No model is registered.")
     if model and any(each.workers for each in models):
         print()
         _print_workers(models)
     for each in models:
-        for notice in each.notices:
-            print(harmless(f"\n{each.name} {each.version}: {notice}"))
+        for notice in [*_troubles(figures.get((each.name, each.version), {})), *each.notices]:
+            print(harmless(f"\n{f'{each.name} {each.version}'.strip()}: {notice}"))
+    version = (model or "").partition("/")[2]
+    incidents = [incident for incident in incidents if version in ("", incident["version"])]
     if incidents:
         print("\nIncidents (`stoker why ID` explains one):")
         for incident in incidents[:_INCIDENTS_SHOWN]:
-            print(harmless(f"  {_age(incident.last_seen):>10}  {headline(incident)}"))
+            print(harmless(f"  {_age(incident['lastSeen']):>10}  {incident['headline']}"))
         if len(incidents) > _INCIDENTS_SHOWN:
             print(f"  and {len(incidents) - _INCIDENTS_SHOWN} more")
+
+
+def _recent(client: Client, model: str | None) -> dict[str, Any]:
+    """The dashboard's figures, with the journal's incidents. Empty for a server that has no dashboard."""
+    name = (model or "").partition("/")[0]
+    try:
+        found: dict[str, Any] = client._ask("GET", "/ui/state", model=name, since="inf", incidents=sys.maxsize)
+    except RequestFailed:
+        return {}
+    return found if "lastMinute" in found else {}
+
+
+def _in_brief(incident: Incident) -> dict[str, Any]:
+    return {"version": incident.version, "lastSeen": incident.last_seen, "headline": headline(incident)}
+
+
+def _troubles(figures: dict[str, Any]) -> Iterator[str]:
+    if failure := figures.get("failure"):
+        yield f"{textwrap.shorten(failure['cause'], _LONGEST_CAUSE)} (incident {failure['id']})"
+    if problems := figures.get("lastMinute", {}).get("problems"):
+        counts = (f"{count} {reason.replace('_', ' ')}" for reason, count in problems.items())
+        yield f"Errors in the last minute: {', '.join(counts)}."
+
+
+def _traffic(minute: dict[str, Any] | None) -> list[str | None]:
+    if not minute:
+        return [None] * 3
+    errors, p99 = sum(minute["problems"].values()), minute["p99"]
+    return [
+        _number(minute["rate"]),
+        f"{_number(100 * errors / minute['requests'])}%" if minute["requests"] else None,
+        None if p99 is None else f"{_number(p99)} s" if p99 >= 1 else f"{_number(p99 * 1000)} ms",
+    ]
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{round(value, 3):.3g}"
 
 
 def _incidents(client: Client, model: str | None) -> list[Incident]:
@@ -63,11 +112,10 @@ def _incidents(client: Client, model: str | None) -> list[Incident]:
         return []
 
 
-def _row(model: Model, models: list[Model]) -> list[object]:
+def _row(model: Model, models: list[Model], figures: dict[str, Any]) -> list[object]:
     has_siblings = sum(other.name == model.name for other in models) > 1
     ready = sum(worker.status == "READY" for worker in model.workers)
     wanted = f"{model.min_workers}-{model.max_workers}" if model.max_workers > model.min_workers else model.min_workers
-    counts = [worker.requests for worker in model.workers if worker.requests is not None]
     memory = _memory(model.workers)
     return [
         model.name,
@@ -76,7 +124,7 @@ def _row(model: Model, models: list[Model]) -> list[object]:
         f"{ready}/{wanted}",
         model.batch_size,
         model.queued,
-        sum(counts) if counts else None,
+        *_traffic(figures.get("lastMinute")),
         megabytes(memory) if memory else None,
     ]
 

@@ -40,6 +40,7 @@ class Lookup:
             raise CallFailed(Failure.SHUTTING_DOWN, name)
         entry = self.entry_for(name, version)
         if entry and entry.incident:
+            self._services.observer.call_ended(name, version, 0, 0, entry.version, Failure.MODEL_FAILED.name.lower())
             raise CallFailed(Failure.MODEL_FAILED, name, entry.incident)
         return entry.model if entry else None
 

@@ -18,8 +18,14 @@ class Observer:
     # in all and the failure, when the call ends.
     trace: Callable[[Call], Callable[[float, float, CallFailed | None], None]] | None = None
 
-    def call_ended(self, model: str, version: str | None, queue_seconds: float, total_seconds: float) -> None:
-        """A call to a registered model was answered, failed or refused. `version` is the one the client named."""
+    def call_ended(
+        self, model: str, version: str | None, queue_seconds: float, total_seconds: float, served_by: str, problem: str
+    ) -> None:
+        """A call to a registered model was answered, failed or refused.
+
+        `version` is the one that the client named, and `served_by` the one that got the call. `problem` is empty for an
+        answer below 400. Otherwise it is a Failure's name in lower case, "status_404" or the like, or "client_left".
+        """
 
     def batch_served(
         self, model: str, request_ids: Sequence[str], handler_seconds: float, worker_seconds: float

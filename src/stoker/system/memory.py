@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic, thread_time
 from typing import Literal, NamedTuple
 
 from stoker.domain.status import ProcessMemory
@@ -16,6 +17,7 @@ Source = Literal["cgroup", "host", "memory_limit", "learnt"]
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _READINGS_KEPT = 32
+_CALIBRATION_SECONDS, _SHARE_OF_A_CORE = 10.0, 0.002
 _LARGER_THAN_A_NEW_INTERPRETER = 32 << 20
 
 
@@ -267,6 +269,28 @@ class _Family:
                 # Workers map the same libraries and weights, so the largest growth stands for all.
                 newly_mapped = max(newly_mapped, now.mapped - then.mapped)
         return private + min(self._shared, still_shared) + newly_mapped
+
+
+class OwnMemory:
+    """Owns the measurement of this process and its descendants, for where no limit counts them."""
+
+    def __init__(self) -> None:
+        self._family = _Family()
+        self._pids: set[int] = set()
+        self._good_until = 0.0
+
+    def is_stale(self, pids: set[int]) -> bool:
+        return pids != self._pids or monotonic() > self._good_until
+
+    def calibrate(self, pids: set[int]) -> None:
+        """Blocking. `pids` are the workers."""
+        began = thread_time()
+        self._family, self._pids = _Family.measure(pids), pids
+        self._good_until = monotonic() + max(_CALIBRATION_SECONDS, (thread_time() - began) / _SHARE_OF_A_CORE)
+
+    def size(self, pids: set[int]) -> int:
+        """Fast enough for the event loop. Pages that several processes share count once."""
+        return self._family.size(pids, ())
 
 
 def _kilobytes(text: str, *names: str) -> int:

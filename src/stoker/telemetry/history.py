@@ -1,59 +1,36 @@
-"""The recent past, for the dashboard's charts. A timer reads the tally, so a request pays nothing for it."""
+"""The recent past, for the dashboard and `stoker status`.
 
-import asyncio
+A request only appends its latency to a list. The rest is done here, in bulk, every few seconds.
+"""
+
 from array import array
-from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import isnan, nan
-from time import monotonic, thread_time, time
 from typing import Any, NamedTuple
 
 from stoker.domain.status import ModelStatus
-from stoker.engine.engine import Engine
-from stoker.policy.memory import Room
-from stoker.telemetry.tally import SECONDS, ModelTally, Tally
+from stoker.telemetry.tally import ModelTally, Outcomes, Tally
+from stoker.telemetry.traffic import Traffic
 
 STEP_SECONDS = 2.0
 SPANS = {"15m": (STEP_SECONDS, 450), "12h": (60.0, 720)}  # seconds between points, and how many are kept
-MOST_MODELS = 10  # with figures of their own in one point; the rest count only in the sum
 MOST_MARKS = 200
-_SHARE_OF_THE_LOOP = 0.005
-_ALL = ""
+_BLOCK_SECONDS, _BLOCKS = 10.0, 5  # with the open block, these make up the last minute
+_FIGURES = ("rate", "errors", "mean", "p50", "p99", "batch", "queue")
+_IDLE = (0, 0, nan, nan, nan, nan, 0)
+
+# () is the whole server, (NAME,) is a model, and (NAME, VERSION) is one of its versions.
+Subject = tuple[str, ...]
 
 
-class Counts(NamedTuple):
-    """A model's running totals, whose differences make a chart's points."""
+class Memory(NamedTuple):
+    """In bytes."""
 
-    latency_sum: float = 0
-    batches: int = 0
-    batched_calls: int = 0
-    incidents: int = 0
-    latencies: tuple[int, ...] = (0,) * (len(SECONDS) + 1)
-
-    @classmethod
-    def of(cls, tally: ModelTally) -> "Counts":
-        incidents = sum(tally.incidents.values())
-        return cls(tally.latency_sum, sum(tally.batches), tally.batched_calls, incidents, tuple(tally.latencies))
-
-    def plus(self, other: "Counts", sign: int = 1) -> "Counts":
-        return Counts(
-            self.latency_sum + sign * other.latency_sum,
-            self.batches + sign * other.batches,
-            self.batched_calls + sign * other.batched_calls,
-            self.incidents + sign * other.incidents,
-            tuple(mine + sign * theirs for mine, theirs in zip(self.latencies, other.latencies, strict=True)),
-        )
-
-
-class Point(NamedTuple):
-    """One moment in the dashboard's charts."""
-
-    at: float  # seconds since the epoch
     used: int
-    limit: int
-    server_errors: float  # a second
-    figures: dict[str, Sequence[float]]  # by model, in the order of _FIGURES; an idle model has none
+    limit: int | None  # None if there is only the host's, and then `used` is Stoker's own
+    gpus: Sequence[tuple[int, int, int]] = ()  # each card's index, what is used of it, and its size
 
 
 class Mark(NamedTuple):
@@ -65,8 +42,21 @@ class Mark(NamedTuple):
     workers: int
 
 
-_FIGURES = ("rate", "incidents", "mean", "p99", "batch", "queue")
-_IDLE = (0, 0, nan, nan, nan, 0)
+class _Point(NamedTuple):
+    """One moment in the charts."""
+
+    at: float  # seconds since the epoch
+    follows_gap: bool
+    memory: Memory
+    server_errors: float  # a second
+    subjects: tuple[Subject, ...]  # an idle one is left out
+    figures: Sequence[float]  # _FIGURES, for each subject in turn
+
+    def of(self, subject: Subject) -> dict[str, float | None]:
+        if subject not in self.subjects:
+            return _named(_IDLE)
+        start = self.subjects.index(subject) * len(_FIGURES)
+        return _named(self.figures[start : start + len(_FIGURES)])
 
 
 @dataclass
@@ -74,92 +64,146 @@ class _Interval:
     """What has happened since the last point. Levels keep their highest, as it is the peak that explains a failure."""
 
     seconds: float = 0
-    counts: dict[str, Counts] = field(default_factory=dict)
-    queues: Counter[str] = field(default_factory=Counter)
-    used: int = 0
+    follows_gap: bool = False
+    traffic: defaultdict[Subject, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
+    batches: Counter[Subject] = field(default_factory=Counter)
+    batched_calls: Counter[Subject] = field(default_factory=Counter)
+    queues: Counter[Subject] = field(default_factory=Counter)
+    memory: Memory = field(default_factory=lambda: Memory(0, None))
     server_errors: int = 0
 
     def absorb(self, other: "_Interval") -> None:
         self.seconds += other.seconds
-        for name, counts in other.counts.items():
-            self.counts[name] = counts.plus(self.counts.get(name, Counts()))
+        for subject, traffic in other.traffic.items():
+            self.traffic[subject].merge(traffic)
+        self.batches.update(other.batches)
+        self.batched_calls.update(other.batched_calls)
         self.queues |= other.queues
-        self.used = max(self.used, other.used)
+        highest = max(self.memory, other.memory, key=lambda memory: memory.used)
+        cards = sorted([*self.memory.gpus, *other.memory.gpus])
+        self.memory = highest._replace(gpus=tuple({card[0]: card for card in cards}.values()))
         self.server_errors += other.server_errors
 
-    def point(self, at: float, limit: int) -> Point:
-        figures = {name: self._figures(name) for name in {*self.counts, *self.queues}}
-        # The troubled first, then the busiest. The sum is never less than a part.
-        kept = sorted(figures, key=lambda name: (name == _ALL, figures[name][1], figures[name][0]), reverse=True)
-        figures = {name: figures[name] for name in kept[: MOST_MODELS + 1]}
-        return Point(at, self.used, limit, self.server_errors / self.seconds, figures)
+    def point(self, at: float) -> _Point:
+        subjects = tuple({*self.traffic, *self.batches, *self.queues})
+        figures = array("f", [figure for subject in subjects for figure in self.figures(subject)])
+        return _Point(at, self.follows_gap, self.memory, self.server_errors / self.seconds, subjects, figures)
 
-    def _figures(self, name: str) -> Sequence[float]:
-        counts = self.counts.get(name, Counts())
-        calls = sum(counts.latencies)
-        mean = counts.latency_sum / calls if calls else nan
-        batch = counts.batched_calls / counts.batches if counts.batches else nan
-        rates = (calls / self.seconds, counts.incidents / self.seconds)
-        return array("f", (*rates, mean, _quantile(0.99, counts.latencies), batch, self.queues[name]))
+    def figures(self, subject: Subject) -> Sequence[float]:
+        traffic, batches = self.traffic.get(subject) or Traffic(), self.batches[subject]
+        return (
+            (traffic.answered + traffic.errors) / self.seconds,
+            traffic.errors / self.seconds,
+            traffic.mean,
+            traffic.quantile(0.5),
+            traffic.quantile(0.99),
+            self.batched_calls[subject] / batches if batches else nan,
+            self.queues[subject],
+        )
 
 
 class History:
-    """Owns the recent points of the dashboard's charts."""
+    """Owns the points of the dashboard's charts, and the figures of the last minute."""
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        self._points = {span: deque[Point](maxlen=kept) for span, (_, kept) in SPANS.items()}
-        self._open = {span: _Interval() for span in SPANS}
+        self._step = _Interval()
+        self._points = {span: deque[_Point](maxlen=kept) for span, (_, kept) in SPANS.items()}
+        self._open = {span: _Interval(follows_gap=True) for span in SPANS}  # a page may hold an earlier run's points
+        self._blocks = deque([_Interval()], maxlen=_BLOCKS + 1)
         self._marks: deque[Mark] = deque(maxlen=MOST_MARKS)
-        self._counts: dict[ModelTally, Counts] = {}
+        self._batches: dict[ModelTally, tuple[int, int]] = {}
         self._replacements: Counter[tuple[str, str, str]] = Counter()
         self._server_errors = 0
-        self._is_following = False
 
-    def follow(self, engine: Engine) -> None:
-        """Takes samples for as long as the event loop runs. A second call does nothing."""
-        loop = asyncio.get_running_loop()
+    def begin(self) -> None:
+        """From now on the tally keeps each request's outcome, until `collect` or `record` takes it."""
+        self._tally.outcomes = defaultdict(lambda: defaultdict(Outcomes))
 
-        def sample(since: float) -> None:
-            now, began = monotonic(), thread_time()
-            self.record(time(), now - since, engine.describe_all(), engine.governor.room)
-            # With thousands of models a sample is dear, and so is taken less often.
-            loop.call_later(max(STEP_SECONDS, (thread_time() - began) / _SHARE_OF_THE_LOOP), sample, now)
+    def collect(self) -> int:
+        """Empties the tally's outcomes into sketches, and says how many latencies there were."""
+        models, count = self._tally.outcomes or {}, 0
+        self.begin()
+        for name, versions in models.items():
+            for version, outcomes in versions.items():
+                traffic = self._step.traffic[name, version]
+                traffic.add(outcomes.latencies)
+                traffic.problems.update(outcomes.problems)
+                count += len(outcomes.latencies)
+        return count
 
-        if not self._is_following:
-            self._is_following = True
-            loop.call_later(STEP_SECONDS, sample, monotonic())
-
-    def record(self, at: float, seconds: float, models: Sequence[ModelStatus], room: Room) -> None:
-        """`seconds` have passed since the last call."""
-        errors = sum(self._tally.statuses[5:])
-        step = _Interval(seconds, self._news(), _queues(models), room.limit - room.free, errors - self._server_errors)
-        self._server_errors = errors
+    def record(
+        self, at: float, seconds: float, models: Sequence[ModelStatus], memory: Memory, missed: float = 0
+    ) -> None:
+        """`seconds` have passed since the last call. For `missed` seconds the server was stopped or stalled."""
+        step = self._end_step(seconds, models, memory)
         self._mark_replacements(at, models)
         for span, (length, _) in SPANS.items():
-            self._open[span].absorb(step)
-            if self._open[span].seconds > length - STEP_SECONDS / 2:
-                self._points[span].append(self._open[span].point(at, room.limit))
+            interval = self._open[span]
+            if missed > length and interval.seconds:
+                self._points[span].append(interval.point(at - max(seconds, missed)))
+                interval = self._open[span] = _Interval()
+            interval.follows_gap |= missed > length
+            interval.absorb(step)
+            if interval.seconds > length - STEP_SECONDS / 2:
+                self._points[span].append(interval.point(at))
                 self._open[span] = _Interval()
+        if missed > _BLOCK_SECONDS * _BLOCKS:
+            self._blocks.clear()
+        if not self._blocks or self._blocks[-1].seconds > _BLOCK_SECONDS - STEP_SECONDS / 2:
+            self._blocks.append(_Interval())
+        self._blocks[-1].absorb(step)
 
     def points(self, span: str, model: str, since: float) -> list[dict[str, Any]]:
         """The oldest first. An empty `model` is all models together."""
         return [_as_json(point, model) for point in self._points[span] if point.at > since]
 
+    def last_minute(self, subject: Subject) -> dict[str, Any]:
+        """A point's figures, with the number of requests and the errors by their reason."""
+        whole = _Interval(sum(block.seconds for block in self._blocks) or STEP_SECONDS)
+        traffic = whole.traffic[subject]
+        for block in self._blocks:
+            if subject in block.traffic:
+                traffic.merge(block.traffic[subject])
+            whole.batches[subject] += block.batches[subject]
+            whole.batched_calls[subject] += block.batched_calls[subject]
+            whole.queues[subject] = max(whole.queues[subject], block.queues[subject])
+        return {
+            **_named(whole.figures(subject)),
+            "serverErrors": 0 if subject else sum(block.server_errors for block in self._blocks) / whole.seconds,
+            "requests": traffic.answered + traffic.errors,
+            "problems": dict(traffic.problems.most_common()),
+        }
+
     def marks(self) -> Collection[Mark]:
         return self._marks
 
-    def _news(self) -> dict[str, Counts]:
+    def _end_step(self, seconds: float, models: Sequence[ModelStatus], memory: Memory) -> _Interval:
+        self.collect()
+        step, self._step = self._step, _Interval()
+        errors = sum(self._tally.statuses[5:])
+        step.seconds, step.memory, step.server_errors = seconds, memory, errors - self._server_errors
+        self._server_errors = errors
+        for (name, _), traffic in list(step.traffic.items()):
+            step.traffic[(name,)].merge(traffic)
+            step.traffic[()].merge(traffic)
+        for name, batches, calls in self._new_batches():
+            step.batches.update({(): batches, (name,): batches})
+            step.batched_calls.update({(): calls, (name,): calls})
+        for model in models:
+            if model.pending:
+                name, version = model.spec.name, model.spec.version
+                step.queues.update(dict.fromkeys([(), (name,), (name, version)], model.pending))
+        return step
+
+    def _new_batches(self) -> Iterator[tuple[str, int, int]]:
         # Kept by tally and not by name, since a model that is registered again counts from zero.
-        before, self._counts = self._counts, {}
-        news: dict[str, Counts] = {}
+        before, self._batches = self._batches, {}
         for name, tally in self._tally.models.items():
-            now = self._counts[tally] = Counts.of(tally)
-            if now != (then := before.get(tally, Counts())):
-                change = now.plus(then, -1)
-                for key in {name, _ALL}:
-                    news[key] = change.plus(news.get(key, Counts()))
-        return news
+            batches, calls = self._batches[tally] = sum(tally.batches), tally.batched_calls
+            earlier_batches, earlier_calls = before.get(tally, (0, 0))
+            if batches > earlier_batches:
+                yield name, batches - earlier_batches, calls - earlier_calls
 
     def _mark_replacements(self, at: float, models: Sequence[ModelStatus]) -> None:
         now = Counter({(m.spec.name, m.spec.version, why): n for m in models for why, n in m.replacements.items()})
@@ -167,32 +211,17 @@ class History:
         self._replacements = now
 
 
-def _queues(models: Sequence[ModelStatus]) -> Counter[str]:
-    queues: Counter[str] = Counter()
-    for model in models:
-        if model.pending:
-            queues.update({model.spec.name: model.pending, _ALL: model.pending})
-    return queues
+def _named(figures: Sequence[float]) -> dict[str, float | None]:
+    return {name: None if isnan(value) else round(value, 6) for name, value in zip(_FIGURES, figures, strict=True)}
 
 
-def _quantile(share: float, counts: Sequence[int]) -> float:
-    """Interpolates within a bucket, as Prometheus does."""
-    rank, lower = share * sum(counts), 0.0
-    if not rank:
-        return nan
-    for upper, count in zip(SECONDS, counts, strict=False):
-        if rank <= count:
-            return lower + (upper - lower) * rank / count
-        rank, lower = rank - count, upper
-    return lower
-
-
-def _as_json(point: Point, model: str) -> dict[str, Any]:
-    figures = dict(zip(_FIGURES, point.figures.get(model, _IDLE), strict=True))
+def _as_json(point: _Point, model: str) -> dict[str, Any]:
+    versions = [subject for subject in point.subjects if len(subject) == 2 and subject[0] == model]
     return {
         "at": point.at,
-        "used": point.used,
-        "limit": point.limit,
+        "followsGap": point.follows_gap,
+        **point.memory._asdict(),
         "serverErrors": round(point.server_errors, 3),
-        **{name: None if isnan(value) else round(value, 6) for name, value in figures.items()},
+        **point.of((model,) if model else ()),
+        "versions": {subject[1]: point.of(subject) for subject in versions},
     }

@@ -25,6 +25,7 @@ from stoker.telemetry.handler_series import HandlerSeries
 from stoker.telemetry.history import History
 from stoker.telemetry.host import HostSampler, Reading
 from stoker.telemetry.routing import log_config_of, plan_routes
+from stoker.telemetry.sampler import Sampler
 from stoker.telemetry.tally import BATCH_SIZES, MOST_VERSIONS, SECONDS, Tally, VersionTally, remember
 from stoker.telemetry.tracing import start_tracing
 from stoker.telemetry.writer import ROOM_FOR_HANDLERS, ROOM_FOR_MESSAGES, Writer
@@ -52,6 +53,7 @@ class Telemetry(Observer):
         self.declared_metrics = self._catalogue.declared
         self._tally = Tally()
         self.history = History(self._tally)
+        self.history_sampler = Sampler(self.history)
         self._tracer: CallTracer | None = None
         self.trace_header_names: Collection[str] = ()
         self._handlers = HandlerSeries(self._catalogue, {*self._catalogue.server, "PredictionTime"})
@@ -116,7 +118,14 @@ class Telemetry(Observer):
         if self._logs_requests:
             self._put((events.RPC, time(), peer, method, status, seconds), len(method) + 256)
 
-    def call_ended(self, model: str, version: str | None, queue_seconds: float, total_seconds: float) -> None:
+    def call_ended(
+        self, model: str, version: str | None, queue_seconds: float, total_seconds: float, served_by: str, problem: str
+    ) -> None:
+        if (outcomes := self._tally.outcomes) is not None:
+            if problem:
+                outcomes[model][served_by].problems[problem] += 1
+            else:
+                outcomes[model][served_by].latencies.append(total_seconds)
         tally = self._tally.models.get(model) or self._tally.add_model(model)
         tally.latencies[bisect_left(SECONDS, total_seconds)] += 1
         tally.latency_sum += total_seconds

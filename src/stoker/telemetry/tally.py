@@ -1,5 +1,6 @@
 """The plain numbers behind the metrics page. The event loop writes them; a scrape reads copies."""
 
+from collections import Counter
 from typing import TypeVar
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0)
@@ -48,6 +49,16 @@ class VersionTally:
         self.latency_sum = self.wait_sum = 0.0
 
 
+class Outcomes:
+    """What became of a model version's requests since the history last collected them."""
+
+    __slots__ = ("latencies", "problems")
+
+    def __init__(self) -> None:
+        self.latencies: list[float] = []  # of those that were answered
+        self.problems: Counter[str] = Counter()
+
+
 class Tally:
     """Owns the server's own counters."""
 
@@ -55,6 +66,7 @@ class Tally:
         self.statuses = [0] * 10  # by first digit
         self.grpc_codes = [0] * len(GRPC_CODES)
         self.models: dict[str, ModelTally] = {}
+        self.outcomes: dict[str, dict[str, Outcomes]] | None = None  # by model and version, if a history is kept
         self.last_wait: float | None = None
         self.last_overhead: float | None = None
         self.load_seconds: dict[str, float] = {}  # by worker

@@ -48,7 +48,7 @@ def running(tmp_path, monkeypatch):
 
 def predict(telemetry):
     telemetry.batch_served("m", ["a", "b"], 0.25, 0.5)
-    telemetry.call_ended("m", None, 0.125, 0.75)
+    telemetry.call_ended("m", None, 0.125, 0.75, "1.0", "")
     telemetry.request_served(CLIENT, "POST", b"/predictions/m?sig=abc", "1.1", 200, 0.75)
 
 
@@ -151,7 +151,7 @@ def test_no_text_forges_a_line_or_a_terminal_code(running, tmp_path, style):
         telemetry.worker_printed(WORKER, "stdout", [odd])
         telemetry.handler_measured("m", [(odd, "gauge", odd, 1.0, [(odd, odd)], odd)])
         telemetry.batch_served("m", [odd], 0, 0)
-        telemetry.call_ended("m", odd, 0, 0)
+        telemetry.call_ended("m", odd, 0, 0, "1.0", "")
         log.error("%s", odd)
     assert "could not be formatted" not in (tmp_path / "console").read_text()
     assert (tmp_path / "console").read_text().count("FORGED") >= 20

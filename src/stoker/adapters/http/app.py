@@ -228,7 +228,7 @@ class App:
 
     async def _route(self, exchange: Exchange, place: _Place) -> None:
         path = routed_path(exchange.method, place.path)
-        bridge = Bridge(exchange)
+        bridge = Bridge(exchange, functools.partial(self._lines, exchange))
         scope = bridge.scope(path, place.query)
         scope[SPELT_HEADERS] = headers_without_keys(without_describe(exchange.headers))
         self._routes.guard(scope)
@@ -240,6 +240,8 @@ class App:
             await self._router(scope, bridge.receive, bridge.send)
         except HTTPException as error:
             raise (not_allowed() if error.status_code == 405 or path == "/" else not_found()) from None
+        if exchange.has_begun_reply:  # the route has streamed it
+            return self._log(exchange, bridge.status)
         body = b"".join(bridge.pieces)
         exchange.reply(bridge.status, self._lines(exchange, bridge.headers), body)
         if len(body) > SMALL_BODY:  # a workflow's, say

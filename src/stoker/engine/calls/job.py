@@ -88,7 +88,7 @@ class Job:
                 reply.rest = self.stream = Stream(on_room, self.budget, self.size + len(reply.body))
             self.answer.set_result(reply)
         if not more:
-            self.end()
+            self.end(None, reply.status)
 
     def fail(self, failure: CallFailed) -> None:
         if not self.is_over:
@@ -98,7 +98,8 @@ class Job:
                 self.answer.set_exception(failure)
             self.end(failure)
 
-    def end(self, failure: CallFailed | None = None) -> None:
+    def end(self, failure: CallFailed | None = None, status: int = 0) -> None:
+        """With neither a failure nor its reply's status, it ends because its client has left."""
         if self.is_over:
             return
         self.is_over = True
@@ -106,8 +107,15 @@ class Job:
             self.stream.end(failure)
         total = self.clock() - self.queued_at
         queued = total if self.sent_at is NEVER else self.sent_at - self.queued_at
-        self.observer.call_ended(self.call.model, self.call.version, queued, total)
+        call, problem = self.call, "" if 0 < status < 400 else _problem(failure, status)
+        self.observer.call_ended(call.model, call.version, queued, total, call.served_by, problem)
         if self.traced:
             self.traced(queued, total, failure)
         if self.on_end:
             self.on_end(self)
+
+
+def _problem(failure: CallFailed | None, status: int) -> str:
+    if failure:
+        return failure.failure.name.lower()
+    return f"status_{status}" if status else "client_left"

@@ -1,6 +1,7 @@
-"""An exchange as Starlette's routes expect it. Their replies are small, and are sent whole."""
+"""An exchange as Starlette's routes expect it. A reply is sent whole, unless its route streams it."""
 
 import asyncio
+from collections.abc import Callable, Sequence
 
 from starlette.types import Message, Scope
 
@@ -25,13 +26,16 @@ class NoRoomForBody(Exception):
 
 
 class Bridge:
-    """Gives a route one exchange's request, and holds the route's reply until it is whole."""
+    """Gives a route one exchange's request, and holds the route's reply until it is whole.
 
-    def __init__(self, exchange: Exchange) -> None:
+    With `lines_of`, which writes out a reply's headers, a body that comes in several messages is streamed instead.
+    """
+
+    def __init__(self, exchange: Exchange, lines_of: Callable[[Sequence[Header]], bytes] | None = None) -> None:
         self.status = 0
         self.headers: list[Header] = []
         self.pieces: list[bytes] = []
-        self._exchange = exchange
+        self._exchange, self._lines_of = exchange, lines_of
 
     def scope(self, path: str, query: bytes) -> Scope:
         exchange = self._exchange
@@ -72,5 +76,11 @@ class Bridge:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status, self.headers = message["status"], message["headers"]
+        elif self._lines_of and (message.get("more_body") or self._exchange.has_begun_reply):
+            if not self._exchange.has_begun_reply:
+                self._exchange.begin_stream(self.status, self._lines_of(self.headers))
+            await self._exchange.send_piece(message.get("body", b""))
+            if not message.get("more_body"):
+                await self._exchange.end_stream()
         else:
             self.pieces.append(message.get("body", b""))

@@ -8,7 +8,8 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from stoker.adapters.errors import not_found
-from stoker.adapters.http.routes.dashboard.state import evidence, state
+from stoker.adapters.http.routes.dashboard.incidents import IncidentList, in_full
+from stoker.adapters.http.routes.dashboard.state import Question, state
 from stoker.adapters.http.routes.dashboard.trial import try_request
 from stoker.adapters.http.routes.routing import RouteTable
 from stoker.adapters.tokens import Keys
@@ -17,12 +18,13 @@ from stoker.engine.engine import Engine
 from stoker.telemetry.history import SPANS
 from stoker.telemetry.hub import Telemetry
 
+_INCIDENTS = 50
 _STATIC = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way of turning a string into markup.
     "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; connect-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
@@ -33,7 +35,8 @@ _HEADERS = {
 
 def dashboard_routes(engine: Engine, telemetry: Telemetry, keys: Keys | None) -> list[Route]:
     """Call it on the event loop. From then on the charts' history is kept, whether or not anyone looks."""
-    telemetry.history.follow(engine)
+    telemetry.history_sampler.follow(engine)
+    incidents = IncidentList(engine)
     keyed, open_to_all = RouteTable(engine, keys, "management", owner_only=True), RouteTable(engine, None, None)
 
     @open_to_all.on("GET", "/ui", early=True)
@@ -51,20 +54,21 @@ def dashboard_routes(engine: Engine, telemetry: Telemetry, keys: Keys | None) ->
         if (span := asked.get("span", "15m")) not in SPANS:
             raise BadRequest(f"span must be {' or '.join(SPANS)}.")
         try:
-            since = float(asked.get("since", 0))
+            since, most = float(asked.get("since", 0)), int(asked.get("incidents", _INCIDENTS))
         except ValueError:
-            raise BadRequest("since must be a number of seconds.") from None
-        return _json(await state(engine, telemetry.history, span, asked.get("model", ""), since))
+            raise BadRequest("since and incidents must be numbers.") from None
+        question = Question(asked.get("model", ""), span, since, most)
+        return _json(await state(engine, telemetry.history, incidents, question))
 
-    @keyed.on("GET", "/ui/evidence/{id}", early=True)
-    async def incidents_evidence(request: Request) -> Response:
-        if not (incident := engine.incidents.get(request.path_params["id"])):
+    @keyed.on("GET", "/ui/incidents/{id}", early=True)
+    async def incident(request: Request) -> Response:
+        if not (found := await incidents.find(request.path_params["id"])):
             raise not_found()
-        return _json({"text": evidence(incident)})
+        return _json(in_full(found))
 
     @keyed.on("POST", "/ui/try/{name}/{version}")
     async def trial(request: Request) -> Response:
-        return _json(await try_request(request, engine))
+        return await try_request(request, engine, _HEADERS)
 
     return open_to_all.routes + keyed.routes
 

@@ -1,69 +1,161 @@
-import { byId, html, show, svg } from "./dom.js";
-import { clock, duration, number, size, words } from "./format.js";
+// What each chart shows, the figures above it, and the cursor that they share.
 
-const [LEFT, TOP, BOTTOM] = [46, 8, 17];
-const TICK_SECONDS = [15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 14400];
+import { byId, html, show } from "./dom.js";
+import { clock, duration, number, plural, size, words } from "./format.js";
+import { Plot } from "./plot.js";
+import { showStages } from "./stages.js";
 
-// A line is a point's field, its label and its colour. The first line is filled.
-const CHARTS = [
-  {
-    title: "Requests per second",
-    format: number,
-    least: 1,
-    lines: [["rate", "in all", "main"], ["serverErrors", "got 5xx", "bad"]],
-    linesOfOneModel: [["rate", "in all", "main"], ["incidents", "incidents", "bad"]],
-  },
-  {
-    title: "Latency",
-    format: duration,
-    least: 0.001,
-    lines: [["mean", "mean", "main"], ["p99", "p99, estimated", "second"]],
-  },
-  { title: "Queue", format: number, least: 2, lines: [["queue", "waiting", "main"]] },
-  { title: "Batch size", format: number, least: 2, lines: [["batch", "mean", "main"]] },
-  { title: "Memory of the server", format: size, isMemory: true, lines: [["used", "used", "main"], ["limit", "limit", "quiet"]] },
-];
-const LIMITS = { cgroup: "cgroup limit", host: "on the host", memory_limit: "memory_limit" };
+const RATE_SECONDS = 10;
+const VERSION_COLOURS = ["main", "second", "third", "wary"];
+const LIMITS = { cgroup: "cgroup limit", memory_limit: "memory_limit", learnt: "learnt limit" };
 
 let view = null; // what was last drawn
-let cursor = null; // the time being read, or null for the latest
+let cursor = null; // the point being read, or null for the present
+
+const line = (label, colour, value, look = {}) => ({ label, colour, value, ...look });
+const FILLED = { isFilled: true };
+const DASHED = { isDashed: true };
+
+// `present` gives a line's figure while no point is being read, and `period` says what that figure covers.
+const CHARTS = [
+  { id: "rate", title: "Requests per second", format: number, least: 1, lines: rateLines, present: recentMean, period: "now" },
+  { id: "latency", title: "Latency of answers", format: duration, least: 0.001, lines: latencyLines, present: lastMinute, period: "last minute" },
+  { id: "queue", title: "Queue", format: number, least: 2, lines: () => [line("waiting", "main", (point) => point.queue, FILLED)] },
+  { id: "batch", title: "Batch size", format: number, least: 2, lines: () => [line("mean", "main", (point) => point.batch, FILLED)], present: lastMinute, period: "last minute" },
+  { id: "memory", title: "Memory", format: size, lines: memoryLines },
+  { id: "gpu", title: "GPU memory", format: size, lines: gpuLines },
+];
 
 for (const chart of CHARTS) {
-  chart.legend = html("figcaption", {});
-  chart.plot = svg("svg", { tabindex: 0, role: "img", "aria-label": `${chart.title}. Arrow keys read earlier values.` });
-  chart.plot.addEventListener("pointermove", (event) => read(timeAt(chart.plot, event.clientX)));
-  chart.plot.addEventListener("pointerleave", () => read(null));
-  chart.plot.addEventListener("blur", () => read(null));
-  chart.plot.addEventListener("keydown", step);
-  byId("charts").append(html("figure", { class: "card" }, chart.legend, chart.plot));
+  const label = `${chart.title}. Arrow keys read earlier values.`;
+  const area = html("div", { class: "plot", tabindex: 0, role: "img", "aria-label": label });
+  chart.plot = new Plot(area, chart.format, (highest) => topFor(chart, highest));
+  chart.caption = html("figcaption", {});
+  chart.figure = html("figure", { id: chart.id, class: "card" }, chart.caption, area);
+  area.addEventListener("pointermove", (event) => read(nearest(chart.plot.timeAt(event.clientX))));
+  area.addEventListener("pointerleave", () => read(null));
+  area.addEventListener("blur", () => read(null));
+  area.addEventListener("keydown", step);
+  byId("charts").insertBefore(chart.figure, ["rate", "latency"].includes(chart.id) ? byId("stages") : null);
 }
-new ResizeObserver(() => read(cursor)).observe(byId("charts"));
+addEventListener("resize", redraw);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
 
 /** A young server's few points are spread over the width, until they fill `seconds`. */
-export function drawCharts({ points, marks, now, seconds, oneModel, limitSource }) {
-  const start = Math.max(now - seconds, Math.min(points[0]?.at ?? now, now - 60));
-  const visible = (items) => items.filter((item) => item.at >= start);
-  view = { points: visible(points), marks: visible(marks), start, end: now, oneModel, limitSource };
-  read(cursor);
+export function drawCharts(state, points, model, seconds) {
+  const start = Math.max(state.now - seconds, Math.min(points[0]?.at ?? state.now, state.now - 60));
+  const versions = [...new Set(points.flatMap((point) => Object.keys(point.versions)))];
+  const marks = state.marks.filter((mark) => mark.at >= start);
+  const own = state.models.filter((each) => each.modelName === model);
+  const minute = { ...state.lastMinute, versions: Object.fromEntries(own.map((each) => [each.modelVersion, each.lastMinute])) };
+  view = { state, points, marks, start, model, minute, versions: versions.length > 1 ? versions : [] };
+  redraw();
 }
 
-function read(at) {
-  cursor = at;
-  if (view) CHARTS.forEach(draw);
+export function redraw() {
+  if (!view) return;
+  for (const chart of CHARTS) chart.figure.hidden = !(chart.shown = chart.lines()).length;
+  for (const chart of shownCharts()) {
+    chart.plot.draw(chart.shown, view.points, chart.id === "memory" ? view.marks : [], view.start, view.state.now);
+  }
+  read(cursor && nearest(cursor.at));
 }
 
-function timeAt(plot, clientX) {
-  const box = plot.getBoundingClientRect();
-  return view.start + ((clientX - box.left - LEFT) / (box.width - LEFT)) * (view.end - view.start);
+const shownCharts = () => CHARTS.filter((chart) => !chart.figure.hidden);
+const ever = (value) => view.points.some(value);
+
+function byVersion(label, figure) {
+  const colour = (index) => VERSION_COLOURS[index % VERSION_COLOURS.length];
+  return view.versions.map((version, index) => line(`${label} ${version}`, colour(index), (point) => figure(point.versions[version])));
 }
 
-function step(event) {
-  const by = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
-  if (event.key === "Escape") read(null);
-  if (!by || !view.points.length) return;
-  event.preventDefault();
-  const index = view.points.indexOf(nearest(cursor ?? view.end)) + by;
-  read(view.points[Math.max(0, Math.min(index, view.points.length - 1))].at);
+function rateLines() {
+  const versions = byVersion("to", (figures) => figures?.rate ?? 0);
+  const lines = versions.length ? versions : [line("in all", "main", (point) => point.rate, FILLED)];
+  const hasErrors = ever((point) => point.errors);
+  lines.push(line("errors", hasErrors ? "bad" : "quiet", (point) => point.errors, { isFilled: hasErrors }));
+  // Probes, and requests that are refused before they reach a model, are no model's errors.
+  if (!view.model && ever((point) => point.serverErrors > point.errors + 0.01)) {
+    lines.push(line("HTTP 5xx", "wary", (point) => point.serverErrors, DASHED));
+  }
+  return lines;
+}
+
+function latencyLines() {
+  if (view.versions.length) return byVersion("p99 of", (figures) => figures?.p99);
+  return [line("mean", "main", (point) => point.mean, FILLED), line("p99", "second", (point) => point.p99)];
+}
+
+function memoryLines() {
+  const source = view.state.limitSource;
+  const used = line(source === "host" || source === "memory_limit" ? "used by Stoker" : "used", "main", (point) => point.used, FILLED);
+  return source === "host" ? [used] : [used, line(LIMITS[source], "quiet", (point) => point.limit, DASHED)];
+}
+
+function gpuLines() {
+  const cards = view.points.at(-1)?.gpus ?? [];
+  const used = cards.map(([card], place) => {
+    const value = (point) => point.gpus.find(([index]) => index === card)?.[1];
+    return line(`on GPU ${card}`, VERSION_COLOURS[place % VERSION_COLOURS.length], value, { isFilled: cards.length === 1 });
+  });
+  const sizes = [...new Set(cards.map(([, , total]) => total))];
+  return [...used, ...sizes.map((total) => line("size", "quiet", () => total, DASHED))];
+}
+
+function topFor(chart, highest) {
+  if (chart.least) return roundUp(Math.max(highest, chart.least));
+  if (chart.shown.some((each) => each.isDashed)) return highest || 2 ** 30; // the limit is the top
+  return 2 ** Math.ceil(Math.log2(Math.max(highest, 2 ** 26)));
+}
+
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return [1, 1.5, 2, 3, 4, 6, 8, 10].find((digit) => digit * power >= value && (power > 1 || digit !== 1.5)) * power;
+}
+
+// The figures above the charts
+
+function latest(each) {
+  return view.points.length ? each.value(view.points.at(-1)) : null;
+}
+
+function lastMinute(each) {
+  return each.value(view.minute);
+}
+
+/** Of the last few points, as one alone is mostly chance when requests are rare. */
+function recentMean(each) {
+  const recent = view.points.filter((point) => point.at > view.state.now - RATE_SECONDS);
+  return recent.length ? recent.reduce((sum, point) => sum + each.value(point), 0) / recent.length : latest(each);
+}
+
+function read(point) {
+  cursor = point ?? null;
+  if (!view) return;
+  for (const chart of shownCharts()) {
+    chart.plot.point(cursor?.at ?? null);
+    const period = html("span", { class: "period" }, cursor ? clock(cursor.at) : (chart.period ?? "now"));
+    show(chart.caption, html("h2", {}, chart.title), period, html("p", { class: "legend" }, ...legend(chart)));
+  }
+  showStages(cursor ?? view.minute, cursor ? clock(cursor.at) : "last minute");
+}
+
+function legend(chart) {
+  const entry = (colour, figure, label) => html("span", {}, html("b", { class: colour }, figure), ` ${label} `);
+  const entries = chart.shown.map((each) => {
+    const value = (cursor ? each.value(cursor) : (chart.present ?? latest)(each)) ?? null;
+    return entry(each.colour, value === null ? "–" : chart.format(value), each.label);
+  });
+  if (chart.id !== "memory") return entries;
+  if (view.state.limitSource === "host" && !cursor) entries.push(entry("quiet", size(view.state.freeMemory), "free on the host"));
+  if (view.marks.length) entries.push(html("span", { class: "wary marks" }, `▾ ${replacements()}`));
+  return entries;
+}
+
+function replacements() {
+  const here = view.marks.find((mark) => cursor && nearest(mark.at) === cursor);
+  if (here) return `${here.workers} replaced, ${words(here.reason)}: ${here.model}`;
+  return `${plural(view.marks.reduce((sum, mark) => sum + mark.workers, 0), "worker")} replaced`;
 }
 
 function nearest(at) {
@@ -71,70 +163,11 @@ function nearest(at) {
   return view.points.reduce(closer, view.points[0]);
 }
 
-function draw(chart) {
-  const { width, height } = chart.plot.getBoundingClientRect();
-  if (!width) return;
-  const lines = (view.oneModel && chart.linesOfOneModel) || chart.lines;
-  const highest = Math.max(0, ...lines.flatMap(([field]) => view.points.map((point) => point[field])));
-  const top = chart.isMemory ? highest || 2 ** 30 : roundUp(Math.max(highest, chart.least));
-  const floor = height - BOTTOM;
-  const x = (at) => LEFT + ((at - view.start) / (view.end - view.start)) * (width - LEFT - 2);
-  const y = (value) => floor - (value / top) * (floor - TOP);
-  const point = nearest(cursor ?? view.end);
-
-  const parts = [];
-  for (const value of [0, top / 2, top]) {
-    const level = Math.round(y(value)) + 0.5;
-    parts.push(svg("path", { class: "grid", d: `M${LEFT},${level}H${width}` }));
-    parts.push(svg("text", { x: LEFT - 6, y: level + 3, "text-anchor": "end" }, value ? chart.format(value) : "0"));
-  }
-  const tick = TICK_SECONDS.find((seconds) => x(view.start + seconds) - LEFT > 70) ?? TICK_SECONDS.at(-1);
-  for (let at = Math.ceil(view.start / tick) * tick; x(at) < width - 24; at += tick) {
-    parts.push(svg("text", { x: x(at), y: height - 2, "text-anchor": "middle" }, clock(at, tick < 60)));
-  }
-  for (const line of lines.toReversed()) parts.push(...curves(line, line === lines[0], x, y));
-  for (const mark of chart.isMemory ? view.marks : []) {
-    const d = `M${x(mark.at)},${floor}V${TOP}l-3.5,-6h7l-3.5,6`;
-    parts.push(svg("path", { class: "mark", d }, svg("title", {}, `${clock(mark.at)} ${describe(mark)}`)));
-  }
-  if (point && cursor !== null) parts.push(svg("path", { class: "cursor", d: `M${x(point.at)},${TOP}V${floor}` }));
-  show(chart.plot, ...parts);
-  show(chart.legend, html("h2", {}, chart.title), ...legend(chart, lines, point));
-}
-
-function curves([field, , colour], isFilled, x, y) {
-  const runs = [[]]; // a point with no value breaks the line
-  for (const point of view.points) {
-    if (point[field] === null) runs.push([]);
-    else runs.at(-1).push([x(point.at).toFixed(1), y(point[field]).toFixed(1)]);
-  }
-  if (colour === "bad" && !view.points.some((point) => point[field])) return [];
-  const path = (ending) => runs.map((run) => (run.length ? `M${run.join("L")}${ending(run)}` : "")).join("");
-  const curve = svg("path", { class: `curve ${colour}`, d: path(() => "h0.1") });
-  if (!isFilled) return [curve];
-  return [svg("path", { class: `area ${colour}`, d: path((run) => `V${y(0)}H${run[0][0]}Z`) }), curve];
-}
-
-function legend(chart, lines, point) {
-  const entries = lines.map(([field, label, colour]) => {
-    const value = point?.[field] ?? null;
-    const name = html("span", { class: "quiet" }, ` ${field === "limit" ? (LIMITS[view.limitSource] ?? label) : label}`);
-    return html("span", {}, html("b", { class: colour }, value === null ? "–" : chart.format(value)), name);
-  });
-  if (chart.isMemory && view.marks.length) entries.unshift(html("span", { class: "wary" }, `▾ ${replacements(point)}`));
-  if (point && cursor !== null) entries.unshift(html("span", { class: "quiet" }, clock(point.at)));
-  return entries.map((entry) => html("span", { class: "legend" }, entry));
-}
-
-function replacements(point) {
-  const here = cursor === null ? null : view.marks.find((mark) => nearest(mark.at) === point);
-  const total = view.marks.reduce((sum, mark) => sum + mark.workers, 0);
-  return here ? describe(here) : `${total} ${total === 1 ? "worker" : "workers"} replaced`;
-}
-
-const describe = (mark) => `${mark.model}: ${mark.workers} replaced, ${words(mark.reason)}`;
-
-function roundUp(value) {
-  const power = 10 ** Math.floor(Math.log10(value));
-  return [1, 2, 4, 6, 8, 10].find((digit) => digit * power >= value) * power;
+function step(event) {
+  const by = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
+  if (event.key === "Escape") read(null);
+  if (!by || !view.points.length) return;
+  event.preventDefault();
+  const index = view.points.indexOf(cursor ?? view.points.at(-1)) + by;
+  read(view.points[Math.max(0, Math.min(index, view.points.length - 1))]);
 }

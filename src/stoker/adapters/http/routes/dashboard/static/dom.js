@@ -3,25 +3,20 @@
 export const byId = (id) => document.getElementById(id);
 
 export function html(tag, attributes, ...children) {
-  return fill(document.createElement(tag), attributes, children);
-}
-
-export function svg(tag, attributes, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
-
-function fill(element, attributes, children) {
+  const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.append(...children);
   return element;
 }
 
-/** Replaces only the children that differ, so that a selection or an open menu outlives a refresh. */
+/** Replaces only the parts that differ, so that the focus, a selection or an open menu outlives a refresh. */
 export function show(parent, ...children) {
   children.forEach((child, index) => {
     const [old, fresh] = [parent.childNodes[index], typeof child === "string" ? new Text(child) : child];
     if (!old) parent.append(fresh);
-    else if (!old.isEqualNode(fresh)) old.replaceWith(fresh);
+    else if (old.isEqualNode(fresh)) return;
+    else if (old instanceof Element && old.cloneNode().isEqualNode(fresh.cloneNode())) show(old, ...fresh.childNodes);
+    else old.replaceWith(fresh);
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }

@@ -1,37 +1,73 @@
+// The table of models: a row for each version, with notes below it.
+
+import { withFilter } from "./address.js";
+import { causeOf } from "./attention.js";
 import { byId, html, show } from "./dom.js";
-import { moment, size, words } from "./format.js";
+import { duration, moment, number, percent, plural, size, words } from "./format.js";
 
 export const COLOURS = { ready: "good", loading: "wary", failed: "bad", draining: "wary" };
 
+const quiet = (text) => html("span", { class: "quiet" }, text);
+const total = (model, field) => model.workers.reduce((sum, worker) => sum + (worker[field] ?? 0), 0);
+
+// A heading, and what a version's cell holds. A cell with nothing in it gets a dash.
+const FIGURES = [
+  ["Requests/s", ({ lastMinute }) => [number(lastMinute.rate)]],
+  ["Errors", ({ lastMinute: { errors, rate } }) => (errors ? [html("b", { class: "bad" }, percent(errors, rate))] : rate ? ["0"] : [])],
+  ["p50", ({ lastMinute: { p50 } }) => (p50 === null ? [] : [duration(p50)])],
+  ["p99", ({ lastMinute: { p99 } }) => (p99 === null ? [] : [duration(p99)])],
+  ["Queue", queue],
+  ["Memory", memory],
+  ["GPU memory", (model) => (total(model, "gpuMemory") ? [size(total(model, "gpuMemory"))] : [])],
+];
+
 export function showModels(models) {
-  // What has failed comes first.
-  const ordered = models.toSorted((a, b) => (b.state === "failed") - (a.state === "failed"));
-  show(byId("models"), ...ordered.flatMap((model) => [row(model, models), ...model.notices.map(notice)]));
+  const figures = models.some((model) => model.deviceType === "gpu") ? FIGURES : FIGURES.slice(0, -1);
+  const headings = [...["Model", "State", "Workers"].map((text) => html("th", {}, text)), ...figures.map(([text]) => html("th", { class: "number" }, text))];
+  show(byId("headings"), ...headings);
+  const versions = Map.groupBy(models, (model) => model.modelName);
+  // What has failed comes first, and a model's versions stay together.
+  const hasFailed = (group) => group.some((model) => model.state === "failed");
+  const ordered = [...versions.values()].sort((a, b) => hasFailed(b) - hasFailed(a)).flat();
+  const note = (content) => html("tr", { class: "note" }, html("td", { colspan: headings.length }, ...content));
+  const rows = ordered.flatMap((model) => [row(model, versions.get(model.modelName).length > 1, figures), ...notes(model).map(note)]);
+  show(byId("models"), ...rows);
   byId("no-models").hidden = models.length > 0;
 }
 
-function row(model, models) {
-  const { pendingRequests: waiting, remainingCapacity: free } = model.jobQueueStatus;
-  const hasSiblings = models.some((other) => other !== model && other.modelName === model.modelName);
-  const replaced = Object.entries(model.replacements).filter(([, count]) => count);
-  const memory = (field) => model.workers.map((worker) => worker[field]);
-  const figure = (...content) => html("td", { class: "number" }, ...content);
+function row(model, hasSiblings, figures) {
+  const name = html("a", { href: withFilter("model", model.modelName), "data-model": model.modelName }, model.modelName);
+  const role = hasSiblings && model.defaultVersion ? [" ", html("span", { class: "tag" }, "default")] : [];
+  const figure = ([heading, contentOf]) => {
+    const content = contentOf(model);
+    return html("td", { class: content.length ? "number" : "number none", "data-label": heading }, ...(content.length ? content : [quiet("–")]));
+  };
   return html(
     "tr",
     {},
-    html("td", {}, html("b", {}, model.modelName)),
-    html("td", {}, model.modelVersion, quiet(hasSiblings && model.defaultVersion ? " default" : "")),
-    html("td", {}, html("span", { class: `state ${COLOURS[model.state] ?? "quiet"}` }, words(model.state))),
-    html("td", {}, ...model.workers.map(chip), quiet(wanted(model))),
-    figure(String(waiting), quiet(` / ${waiting + free}`)),
-    figure(String(model.batchSize)),
-    figure(sizeOrDash(memory("privateMemory").reduce((sum, bytes) => sum + bytes, 0))),
-    figure(sizeOrDash(Math.max(0, ...memory("sharedMemory")))),
-    html("td", {}, replaced.map(([reason, count]) => `${count} for ${words(reason)}`).join(", ") || quiet("–")),
+    html("td", { class: "name" }, name, ` ${model.modelVersion}`, ...role),
+    html("td", {}, html("span", { class: `state ${COLOURS[model.state] ?? "quiet"}` }, stateOf(model))),
+    html("td", { class: "workers" }, ...model.workers.map(chip), quiet(wanted(model))),
+    ...figures.map(figure),
   );
 }
 
-function wanted({ workers, minWorkers, maxWorkers }) {
+function stateOf({ state, onDemand }) {
+  if (state !== "idle" || !onDemand) return words(state);
+  return onDemand.evictions ? "evicted" : "cold";
+}
+
+function queue({ isOpen, jobQueueStatus: { pendingRequests: waiting, remainingCapacity: free } }) {
+  return isOpen ? [String(waiting), quiet(` / ${waiting + free}`)] : [];
+}
+
+function memory(model) {
+  const [own, shared] = [total(model, "privateMemory"), Math.max(0, ...model.workers.map((worker) => worker.sharedMemory))];
+  return own ? [size(own), quiet(` + ${size(shared)} shared`)] : [];
+}
+
+function wanted({ isOpen, state, workers, minWorkers, maxWorkers }) {
+  if (!isOpen || state === "idle") return "";
   if (minWorkers !== maxWorkers) return `${workers.length} of ${minWorkers} to ${maxWorkers}`;
   return workers.length === minWorkers ? "" : `${workers.length} of ${minWorkers}`;
 }
@@ -40,7 +76,7 @@ function chip(worker) {
   const state = words(worker.status);
   const facts = [
     `started ${moment(Date.parse(worker.startTime) / 1000)}`,
-    `${worker.requests} requests`,
+    plural(worker.requests, "request"),
     `${size(worker.privateMemory)} private`,
     ...(worker.gpuMemory ? [`${size(worker.gpuMemory)} on the GPU`] : []),
   ];
@@ -48,6 +84,19 @@ function chip(worker) {
   return html("span", look, `${worker.id} ${state}`, quiet(worker.pid ? ` pid ${worker.pid}` : ""));
 }
 
-const notice = (text) => html("tr", { class: "notice" }, html("td", { colspan: 9 }, text));
-const quiet = (text) => html("span", { class: "quiet" }, text);
-const sizeOrDash = (bytes) => (bytes ? size(bytes) : quiet("–"));
+function notes(model) {
+  const problems = Object.entries(model.lastMinute.problems).map(([reason, count]) => `${count} ${words(reason)}`);
+  const replaced = Object.entries(model.replacements).filter(([, count]) => count).map(([reason, count]) => `${count} for ${words(reason)}`);
+  const facts = [
+    ...(problems.length ? [html("span", { class: "bad" }, `Errors in the last minute: ${problems.join(", ")}. `)] : []),
+    ...(replaced.length ? [`Workers replaced: ${replaced.join(", ")}. `] : []),
+    ...(model.state === "idle" ? ["The next request loads it. "] : []),
+    ...(model.onDemand?.loads ? [comings(model.onDemand)] : []),
+  ];
+  return [causeOf(model), facts, ...model.notices.map((text) => [text])].filter((content) => content.length);
+}
+
+function comings({ loads, evictions, coldWaits, coldWaitSeconds }) {
+  const waits = coldWaits ? `; ${plural(coldWaits, "request")} waited ${duration(coldWaitSeconds / coldWaits)} on average` : "";
+  return `${plural(loads, "load")} on demand, ${plural(evictions, "eviction")}${waits}.`;
+}

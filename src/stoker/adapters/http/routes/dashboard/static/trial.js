@@ -1,14 +1,34 @@
-import { ask } from "./api.js";
+// The form that sends a request to a model.
+
+import { askForLines } from "./api.js";
 import { byId, html, offer, show } from "./dom.js";
 import { duration, size } from "./format.js";
 import { linkTo } from "./incidents.js";
+import { Reply } from "./reply.js";
 
-const [form, file, send, outcome, reply] = ["trial", "file", "send", "outcome", "reply"].map(byId);
+const [form, target, body, file, send, outcome] = ["trial", "target", "body", "file", "send", "outcome"].map(byId);
+const pathOf = (model) => [model.modelName, model.modelVersion].map(encodeURIComponent).join("/");
+
+let targets = [];
+let chosen = ""; // the user's own choice, which outlasts a change of the default version
+let offered = ""; // the example that was put in the box, which is replaced only while it is unchanged
 let underWay = null;
 
 export function offerTargets(models) {
-  const path = (model) => [model.modelName, model.modelVersion].map(encodeURIComponent).join("/");
-  offer(byId("target"), models.map((model) => [path(model), `${model.modelName} ${model.modelVersion}`]));
+  targets = models.filter((model) => model.modelVersion);
+  const hasSiblings = (model) => targets.some((other) => other !== model && other.modelName === model.modelName);
+  const label = (model) => `${model.modelName} ${model.modelVersion}${model.defaultVersion && hasSiblings(model) ? " (default)" : ""}`;
+  offer(target, targets.map((model) => [pathOf(model), label(model)]));
+  const defaults = targets.filter((model) => model.defaultVersion);
+  const isInUse = body.value !== offered || file.files.length > 0;
+  const shownName = targets.find((model) => pathOf(model) === target.value)?.modelName;
+  const wanted =
+    targets.find((model) => pathOf(model) === chosen) ??
+    defaults.find((model) => isInUse && model.modelName === shownName) ??
+    defaults.find((model) => model.state !== "failed") ??
+    defaults[0];
+  if (wanted && target.value !== pathOf(wanted)) target.value = pathOf(wanted);
+  targetChanged();
 }
 
 export function startTrials() {
@@ -22,55 +42,78 @@ export function startTrials() {
     event.preventDefault();
     form.requestSubmit();
   });
-  file.addEventListener("change", fileChanged);
+  target.addEventListener("change", () => {
+    chosen = target.value;
+    targetChanged();
+  });
+  body.addEventListener("input", bodyChanged);
+  file.addEventListener("change", bodyChanged);
   byId("drop-file").addEventListener("click", () => {
     file.value = "";
-    fileChanged();
+    bodyChanged();
     file.focus();
   });
 }
 
-function fileChanged() {
-  byId("body").disabled = file.files.length > 0;
+function targetChanged() {
+  const model = targets.find((each) => pathOf(each) === target.value);
+  // A menu cuts a long name short, and the end is often all that tells two names apart.
+  show(byId("route"), model ? `POST /predictions/${model.modelName}/${model.modelVersion}` : "");
+  const example = model?.example === undefined ? "" : JSON.stringify(model.example, null, 2);
+  if (body.value === offered && example !== offered) body.value = offered = example;
+  bodyChanged();
+}
+
+function bodyChanged() {
+  body.disabled = file.files.length > 0;
   byId("drop-file").hidden = !file.files.length;
+  byId("type").placeholder = guessType();
 }
 
-async function run() {
-  const body = file.files[0] ?? byId("body").value;
-  const headers = { "Content-Type": byId("type").value.trim() || guessType(body) };
-  underWay = new AbortController();
-  show(send, "Cancel");
-  show(outcome, "Waiting…");
-  reply.hidden = true;
+function guessType() {
+  if (file.files.length) return file.files[0].type || "application/octet-stream";
   try {
-    const result = await ask(`try/${byId("target").value}`, { method: "POST", headers, body, signal: underWay.signal });
-    outcome.replaceChildren(...describe(result));
-    show(reply, result.text);
-    reply.hidden = !result.text;
-  } catch (error) {
-    show(outcome, underWay.signal.aborted ? "Cancelled." : html("span", { class: "bad" }, error.message));
-  } finally {
-    underWay = null;
-    show(send, "Send");
-  }
-}
-
-function describe(result) {
-  const facts = [duration(result.seconds), size(result.size)];
-  if (result.isBinary) facts.push("binary");
-  if (result.isCut) facts.push("only the start is shown");
-  const parts = [
-    html("b", { class: result.status < 400 ? "good" : "bad" }, `${result.status} `),
-    html("span", { class: "quiet" }, `${facts.join(", ")} `),
-  ];
-  return result.incident ? [...parts, linkTo(result.incident, `Incident ${result.incident}`)] : parts;
-}
-
-function guessType(body) {
-  if (body instanceof File) return "application/octet-stream";
-  try {
-    return typeof JSON.parse(body) === "object" ? "application/json" : "text/plain";
+    return typeof JSON.parse(body.value) === "object" || body.value === offered ? "application/json" : "text/plain";
   } catch {
     return "text/plain";
   }
 }
+
+async function run() {
+  underWay = new AbortController();
+  const headers = { "Content-Type": byId("type").value.trim() || guessType() };
+  const options = { method: "POST", headers, body: file.files[0] ?? body.value, signal: underWay.signal };
+  const reply = new Reply();
+  let [status, ending, trouble] = [null, null, "The connection ended before the reply did."];
+  show(send, "Cancel");
+  show(outcome, "Waiting…");
+  try {
+    for await (const line of askForLines(`try/${target.value}`, options)) {
+      if ("status" in line) {
+        status = line.status;
+        reply.begin(line.type);
+      } else if ("piece" in line) reply.add(line.piece);
+      else ending = line;
+      if (!ending) show(outcome, statusOf(status), quiet(`${size(reply.size)} so far…`));
+    }
+  } catch (error) {
+    trouble = underWay.signal.aborted ? "Cancelled." : error.message;
+  }
+  const remarks = await reply.end(Boolean(ending && !ending.failure && !ending.isCut));
+  show(outcome, ...(ending ? describe(status, ending, reply, remarks) : [bad(trouble)]));
+  underWay = null;
+  show(send, "Send");
+}
+
+function describe(status, { seconds, failure, isCut }, reply, remarks) {
+  const facts = [duration(seconds), ...(status ? [size(reply.size)] : []), ...remarks, ...(isCut ? ["the rest was dropped"] : [])];
+  if (!failure) return [statusOf(status), quiet(facts.join(", "))];
+  const headline = status ? bad(`Cut short after status ${status}.`) : statusOf(failure.code);
+  const link = failure.incident ? [linkTo(failure.incident, `Incident ${failure.incident}`)] : [];
+  const why = html("span", { class: "why" }, [failure.message, failure.cause].filter(Boolean).join(" – "));
+  return [headline, quiet(facts.join(", ")), ...link, why];
+}
+
+const statusOf = (status) => html("b", { class: status < 400 ? "good" : "bad" }, `${status} `);
+const quiet = (text) => html("span", { class: "quiet" }, `${text} `);
+const bad = (text) => html("b", { class: "bad" }, `${text} `);
