@@ -22,7 +22,7 @@ class Scorer(BaseHandler):
 
     def postprocess(self, output):
         scores = output.softmax(1)
-        return [{"scores": row.numpy() if self.wants_array else row.tolist(), "at": time.time()} for row in scores]
+        return [{"scores": row.numpy() if self.wants_array else row.tolist(), "at": time.time_ns()} for row in scores]
 """
 
 
