@@ -25,7 +25,7 @@ def memory_taken(model: Model) -> Finding:
 
 def workers_that_fit(harness: Harness, model: Model) -> Finding:
     room, wanted = harness.governor.measure(), harness.tuning.min_workers
-    count = 1 + _further_workers(model.pool.footprint, room)
+    count = 1 + further_workers(model.pool.footprint, room)
     text = f"{count:,} fit{'s' * (count == 1)} in what is free of {budget(room.limit, harness.governor.source)}."
     verdict: Verdict = "ok"
     if count < wanted:
@@ -34,7 +34,7 @@ def workers_that_fit(harness: Harness, model: Model) -> Finding:
     return Finding("workers", verdict, text, {"fit": count, "wanted": wanted, "limit_bytes": room.limit})
 
 
-def _further_workers(need: Footprint, room: Room) -> int:
+def further_workers(need: Footprint, room: Room) -> int:
     """By the governor's own rule, with one loading at a time."""
 
     def is_too_many(before: int) -> bool:

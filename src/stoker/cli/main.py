@@ -24,6 +24,7 @@ stoker status
 _COMMANDS = {
     "check": ("check:check", "Try a model in a real worker, or look over a config file."),
     "compare": ("compare:compare", "Find out whether two models or servers answer alike."),
+    "tune": ("tune:tune", "Find the workers, threads and batch size that serve a model fastest."),
     "serve": ("serve:serve", "Serve models in the foreground."),
     "archive": ("archive:archive", "Pack a model folder or a handler into an archive."),
     "status": ("status:status", "Show a running server's models, workers and incidents."),

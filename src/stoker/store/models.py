@@ -123,7 +123,7 @@ class ModelStore:
         self, path: Path, function: str, registration: Registration, cleanup: contextlib.ExitStack, hollow: bool
     ) -> tuple[Path, dict[str, Any] | None]:
         if path.is_dir():
-            directory = _inside_wrapper(path)
+            directory = inside_wrapper(path)
             manifest = read_manifest(directory)
             if manifest is None and registration.from_command_line:
                 model = infer_model(directory, registration.handler or self._default_handler)
@@ -181,7 +181,7 @@ def _manifest_for(name: str, model: dict[str, str]) -> dict[str, Any]:
     return {"runtime": "python", "model": {"modelName": name, "modelVersion": "1.0", **model}}
 
 
-def _inside_wrapper(folder: Path) -> Path:
+def inside_wrapper(folder: Path) -> Path:
     entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
     return entries[0] if len(entries) == 1 and os.path.isfile(entries[0] / MODEL_MANIFEST) else folder
 

@@ -38,3 +38,19 @@ def progress(text: str) -> Iterator[Callable[[str], None]]:
 
     with Console(stderr=True).status(Text(text)) as status:
         yield lambda text: status.update(Text(harmless(text)))
+
+
+@contextlib.contextmanager
+def progress_bar(text: str) -> Iterator[Callable[[str, float], None]]:
+    """A bar on standard error. Gives the function that sets its text, and how full it is from 0 to 1."""
+    if not sys.stderr.isatty():
+        yield lambda text, share: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(bar_width=24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # Drawn seldom, since it takes its CPU time from what is being measured.
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(text, total=1)
+        yield lambda text, share: bar.update(task, description=harmless(text), completed=share)

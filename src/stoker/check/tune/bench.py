@@ -1,0 +1,229 @@
+"""Loads one model under one setting after another, and measures each."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from time import monotonic
+
+import psutil
+
+from stoker.check.answers import Outcome, Sample
+from stoker.check.harness import Harness
+from stoker.check.tune.reference import Reference, spread
+from stoker.check.tune.traffic import Prepared, Run, keep_busy
+from stoker.check.variants import leaves_second_unread
+from stoker.config.settings import Settings
+from stoker.domain.errors import StokerError, WorkersFailed
+from stoker.domain.incident import Kind
+from stoker.domain.spec import Registration, Tuning
+from stoker.engine.incidents.recorder import Recorder
+from stoker.engine.intake import OpenModel
+from stoker.engine.machine import Machine
+from stoker.engine.model.model import Model
+from stoker.engine.process.launcher import Launcher
+from stoker.engine.process.library_templates import LibraryTemplates
+from stoker.engine.process.warm_start import WarmStart
+from stoker.engine.services import Services
+from stoker.policy.differences import Tolerance
+from stoker.policy.incident_text import render
+from stoker.policy.tuning.space import Probe, Purpose, Rejection, Result, Setting
+from stoker.system.memory import process_memory
+from stoker.system.worker_sizes import usage_of
+
+SECONDS = {Purpose.SCOUT: 1.0, Purpose.CONFIRM: 3.0}
+_ROUNDS = {Purpose.SCOUT: 2, Purpose.CONFIRM: 4}  # the least requests from each client
+_MOST_SAMPLES = 256
+_FEWEST_SAMPLES = 4  # however long they take
+_REFERENCE_SECONDS = 15.0
+_REPEAT_SECONDS = 0.5
+_FULL_BATCH_DELAY = 50  # ms
+
+
+class _KeptWarmStart(WarmStart):
+    """Owns a template for longer than one load, so that the next setting need not import the libraries again."""
+
+    def release(self) -> None:
+        """The harness ends all templates when it stops."""
+
+
+class _Launchers:
+    """Owns one warm start for each thread count, since libraries read that count as they are imported."""
+
+    def __init__(self) -> None:
+        self._warm: dict[int, WarmStart] = {}
+
+    def new(
+        self, files: OpenModel, tuning: Tuning, recorder: Recorder, services: Services, templates: LibraryTemplates
+    ) -> Launcher:
+        if tuning.threads not in self._warm:
+            self._warm[tuning.threads] = _KeptWarmStart(templates, services.tasks, tuning.startup_timeout)
+        return Launcher(files, tuning, recorder, services, templates, self._warm[tuning.threads])
+
+    async def settled(self) -> None:
+        """A template that is being made takes CPU time that a measurement needs."""
+        while any(warm.is_preparing for warm in self._warm.values()):
+            await asyncio.sleep(0.05)
+
+
+class Bench:
+    """Owns the model that is being tuned, its workers under the latest setting, and its reference answers."""
+
+    reference: Reference
+    _requests: list[Prepared]
+
+    def __init__(self, harness: Harness, launchers: _Launchers, stack: contextlib.AsyncExitStack) -> None:
+        self.harness, self._launchers, self._stack = harness, launchers, stack
+        self._loaded: tuple[Setting, Model] | None = None
+        self._slowest: float | None = None  # of the reference answers
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, settings: Settings, registration: Registration) -> AsyncIterator["Bench"]:
+        launchers = _Launchers()
+        async with (
+            Harness.running(settings, Machine(new_launcher=launchers.new)) as harness,
+            contextlib.AsyncExitStack() as stack,
+        ):
+            await harness.open(registration)
+            yield cls(harness, launchers, stack)
+
+    async def take_reference(self, samples: Sequence[Sample], threads: int, tolerance: Tolerance) -> Model:
+        """Answers as many samples as time allows. Gives the model, with its one worker. Raises StokerError."""
+        chosen, outcomes = spread(samples)[:_MOST_SAMPLES], list[Outcome]()
+        await self._load_or_explain(Setting(1, threads, 1))
+        deadline = monotonic() + _REFERENCE_SECONDS
+        for sample in chosen:
+            if len(outcomes) >= _FEWEST_SAMPLES and monotonic() > deadline:
+                break
+            outcomes.append(await self._answer_or_explain(sample))
+        self.reference = Reference(chosen[: len(outcomes)], outcomes, tolerance)
+        self._requests = [await Prepared.of(sample) for sample in self.reference.samples]
+        self._slowest = max(outcome.seconds for outcome in outcomes)
+        # In a new worker, so that a process id or the time of the load is seen to vary too.
+        await self.unload()
+        model = await self._load_or_explain(Setting(1, threads, 1))
+        deadline = monotonic() + _REPEAT_SECONDS
+        for turn in range(max(len(outcomes), _FEWEST_SAMPLES)):
+            if turn >= _FEWEST_SAMPLES and monotonic() > deadline:
+                break
+            index = turn % len(outcomes)
+            self.reference.note_repeat(index, await self._answer_or_explain(chosen[index]))
+        return model
+
+    async def measure(self, probe: Probe) -> Result:
+        setting = probe.setting
+        try:
+            if probe.purpose is Purpose.VERIFY:
+                result = await self._verify(setting)
+            else:
+                result = await self._time(probe)
+        except WorkersFailed as failed:
+            incident = failed.incident
+            is_memory = incident and incident.kind is Kind.OUT_OF_MEMORY
+            reason = f"The model does not load. {incident.cause if incident else ''}".strip()
+            result = Result(rejection=Rejection.NO_ROOM if is_memory else Rejection.FAILS, reason=reason)
+        if result.rejection:
+            await self.unload()
+        return result
+
+    async def unload(self) -> None:
+        self._loaded = None
+        await self._stack.aclose()
+
+    async def _time(self, probe: Probe) -> Result:
+        setting, is_new = probe.setting, not (self._loaded and self._loaded[0] == probe.setting)
+        model = await self._load(setting)
+        if (serving := sum(worker.takes_calls for worker in model.pool.workers)) < setting.workers:
+            return Result(rejection=Rejection.NO_ROOM, reason=f"Only {serving} of the workers fit in memory.")
+        if is_new:  # a worker's first batch is slow
+            warm_up = await keep_busy(self.harness, self._requests, probe.clients, 0, probe.clients)
+            if fault := await self._fault_in(warm_up):
+                return fault
+        least = _ROUNDS[probe.purpose] * probe.clients
+        run = await keep_busy(self.harness, self._requests, probe.clients, SECONDS[probe.purpose], least)
+        memory = await asyncio.to_thread(_memory_of, [pid for each in model.pool.workers for pid in each.group.pids])
+        rate = len(run.latencies) / run.seconds
+        return await self._fault_in(run) or Result(rate, run.quantile(0.5), run.quantile(0.99), memory)
+
+    async def _verify(self, setting: Setting) -> Result:
+        """Under load, batches that learn may never have been full."""
+        await self._load(setting._replace(workers=1, delay=_FULL_BATCH_DELAY))
+        size, run, deadline = setting.batch_size, Run(), monotonic() + SECONDS[Purpose.SCOUT]
+        for first in range(0, len(self._requests), size):
+            indexes = [number % len(self._requests) for number in range(first, first + size)]
+            outcomes = await self.harness.ask_together([self._requests[index] for index in indexes])
+            for index, outcome in zip(indexes, outcomes, strict=True):
+                run.add(index, outcome)
+            if run.failed or monotonic() > deadline:
+                break
+        if fault := await self._fault_in(run):
+            return fault
+        reference = self.reference
+        if not reference.tells_samples_apart:
+            sample, answer = reference.samples[0], reference.outcomes[0]
+            is_unread = await leaves_second_unread(self.harness, sample, answer, self._patience(setting))
+            await self.unload()  # the empty body that this sends may have harmed the worker
+            if is_unread:
+                reason = "Every request of a batch gets the first one's answer, as if the handler read only data[0]."
+                return Result(rejection=Rejection.ANSWERS, reason=reason)
+        return Result()
+
+    async def _fault_in(self, run: Run) -> Result | None:
+        if run.failed:
+            index, outcome = run.failed
+            cause = outcome.incident.cause if outcome.incident else str(outcome)
+            return Result(rejection=Rejection.FAILS, reason=f"{self.reference.samples[index].name} fails. {cause}")
+        change = await asyncio.to_thread(self.reference.first_change, run.answers)
+        return Result(rejection=Rejection.ANSWERS, reason=change) if change else None
+
+    async def _load(self, setting: Setting) -> Model:
+        if not (self._loaded and self._loaded[0] == setting):
+            await self.unload()
+            loading = self.harness.loaded(
+                min_workers=setting.workers,
+                max_workers=setting.workers,
+                threads=setting.threads,
+                batch_size=setting.batch_size,
+                max_batch_delay=setting.delay,
+                job_queue_size=1_000_000,
+                preload_model=self.harness.tuning.preload_model,
+                response_timeout=self._patience(setting),
+            )
+            self._loaded = setting, await self._stack.enter_async_context(loading)
+            await self._launchers.settled()
+        return self._loaded[1]
+
+    def _patience(self, setting: Setting) -> float:
+        """A setting under which the handler hangs must not take up the whole search."""
+        usual = self.harness.tuning.response_timeout
+        if self._slowest is None or self.harness.tuning.async_communication:
+            return usual
+        return min(usual, 30 + 20 * setting.batch_size * self._slowest)
+
+    async def _load_or_explain(self, setting: Setting) -> Model:
+        try:
+            return await self._load(setting)
+        except WorkersFailed as failed:
+            explanation = f"\n{render(failed.incident)}" if failed.incident else ""
+            raise StokerError(f"{self.harness.spec} does not load, so it cannot be tuned.{explanation}") from None
+
+    async def _answer_or_explain(self, sample: Sample) -> Outcome:
+        outcome = await self.harness.ask(sample)
+        if not outcome.is_good:
+            explanation = render(outcome.incident) if outcome.incident else str(outcome)
+            raise StokerError(
+                f"{sample.name}, sent as {sample.media_type}, fails. Tuning needs inputs that the model answers."
+                f"\n{explanation}"
+            )
+        return outcome
+
+
+def _memory_of(workers: Sequence[int]) -> int:
+    """Each process's own memory at its peak, and once what they share. Blocking."""
+    pids = list(workers)
+    for pid in workers:
+        with contextlib.suppress(psutil.Error):
+            pids += [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    sizes = list(map(process_memory, pids))
+    peaks = sum(usage_of(pid).burst for pid in workers)
+    return sum(size.private for size in sizes) + max((size.shared for size in sizes), default=0) + peaks

@@ -1,0 +1,1 @@
+"""What `stoker tune` may try, and which measurement it takes next."""
