@@ -1,6 +1,6 @@
 """The front's part in OpenAI's routes: which model a request names, and how errors and models are described.
 
-The worker reads the rest of a request and writes the reply, in `worker/apis/openai`.
+The worker reads the rest of a request and writes the reply, in `worker/apis/typed/openai`.
 """
 
 from collections.abc import Mapping
@@ -81,11 +81,16 @@ def worded_for(path: str, fields: Mapping[bytes, bytes], body: dict[str, Any]) -
     code = _CODES.get(body["type"])
     status = 401 if code == "invalid_api_key" else body["code"]
     param = "model" if code in ("model_not_found", "unsupported_route") else None
-    worded = error_body(status, error_sentence(body), param, code)
+    worded = error_body(status, _message(body), param, code)
     worded["error"] |= {key: body[key] for key in ("incident", "detail") if key in body}
     return status, worded
 
 
 def error_event(body: dict[str, Any]) -> bytes:
     """Tells a client whose stream has begun of one of `describe_error`'s errors. OpenAI's libraries raise it."""
-    return event(msgspec.json.encode(error_body(body["code"], error_sentence(body))))
+    return event(msgspec.json.encode(error_body(body["code"], _message(body))))
+
+
+def _message(body: dict[str, Any]) -> str:
+    """A handler's own refusal is given as it was written."""
+    return str(body["message"]) if body["type"] == "RejectedException" else error_sentence(body)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-# No HTTP or gRPC client can send a header of this name. It is the last of a call's headers.
+# No HTTP or gRPC client can send a header of this name.
 ROUTE_HEADER = b":route"
 
 # Each route's path, by the name of the handler's method that serves it.

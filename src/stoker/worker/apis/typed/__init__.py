@@ -8,6 +8,7 @@ installed. The rest imports pydantic, and is imported only once a handler is kno
     reading     a request's inputs to the handler's arguments
     writing     a result to a reply's body
     kserve      the same two steps for KServe's protocols
+    openai      OpenAI's routes, which have methods of their own
     invocation  one batch, from its validation to its last reply
     api         the handler itself
 """

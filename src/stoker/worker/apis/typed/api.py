@@ -15,6 +15,7 @@ from stoker.worker.apis.typed.callers import Caller, Recipient, refusal_of
 from stoker.worker.apis.typed.description import describe
 from stoker.worker.apis.typed.entry import PREDICT, PREDICT_BATCH, Unservable
 from stoker.worker.apis.typed.invocation import TypedInvocation
+from stoker.worker.apis.typed.openai.routes import OpenAiRoutes
 from stoker.worker.apis.typed.reading import Reader
 from stoker.worker.apis.typed.signature import Signature
 from stoker.worker.apis.typed.values import Reject
@@ -50,6 +51,7 @@ class TypedApi:
         self.function = getattr(self.handler, name, lambda: None)
         self.signature = signature = Signature(self.function, name)
         self.is_async = signature.is_async or self.order.concurrent
+        self.openai = OpenAiRoutes(self.handler, has_loop=self.is_async)
         self.reader = Reader(signature)
         self.writer = Writer(signature.output) if signature.output else None
         self.piece_writer = Writer(signature.piece) if signature.piece else None

@@ -12,7 +12,7 @@ from stoker.wire.orders import Header
 from stoker.wire.reports import Trouble
 from stoker.worker.apis.protocol import Clients, Refusal
 from stoker.worker.apis.typed.reading import Invalid, header
-from stoker.worker.apis.typed.values import Reject
+from stoker.worker.apis.typed.values import Reject, Request
 from stoker.worker.apis.typed.writing import BadResult, StreamWriter, Writer, whole_reply
 from stoker.worker.diagnostics import evidence
 
@@ -72,6 +72,11 @@ class Caller:
     def is_waiting(self) -> bool:
         return not (self._is_over or self._outbox.clients.has_left(self._index))
 
+    def request(self, request_id: str) -> Request:
+        """For a handler that asks for it."""
+        headers = {name.decode("latin-1").lower(): value.decode(errors="replace") for name, value in self.headers}
+        return Request(request_id, headers, functools.partial(self._outbox.clients.has_left, self._index))
+
     def answer(self, writer: Writer, result: Any) -> None:
         # Only a picture depends on that header, and looking for it would slow every request.
         accept = header(self.headers, b"accept") if hasattr(result, "getbands") else ""
@@ -91,7 +96,7 @@ class Caller:
         """Answers an operator who asks for the model's customized metadata."""
         self.send(_head(JSON), json.dumps(schema).encode())
 
-    def send(self, head: bytes, body: bytes, more: bool = False) -> None:
+    def send(self, head: bytes, body: bytes, more: bool = False, status: int = 200) -> None:
         outbox = self._outbox
         if self._is_over:
             return
@@ -100,7 +105,7 @@ class Caller:
             facts = {"size": str(len(body)), "limit": str(outbox.limit)}
             return outbox.clients.fail(self._index, "too_large", Trouble([], facts))
         self._is_over = not more
-        outbox.results.append((self._index, more, 200, head, body))
+        outbox.results.append((self._index, more, status, head, body))
 
     def fail(self, error: Exception) -> None:
         if self._is_over:

@@ -6,14 +6,14 @@ of them ever waits, which leaves the handler free to run a loop of its own.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.wire.orders import MetricSample, WireCall
+from stoker.wire.routes import ROUTE_HEADER
 from stoker.worker.apis.protocol import Clients, Finished, Invocation
 from stoker.worker.apis.typed.callers import Caller, Outbox, Recipient
-from stoker.worker.apis.typed.values import Reject, Request
+from stoker.worker.apis.typed.values import Reject
 from stoker.worker.apis.typed.writing import BadResult
 from stoker.worker.event_loop import resolve
 
@@ -61,10 +61,14 @@ class TypedInvocation(Invocation):
 
     async def _serve(self) -> Finished:
         items: list[_Item] = []
+        for_openai = []
         for index, call in enumerate(self._calls):
             caller = Caller(self._outbox, index, call[1])
+            if ROUTE_HEADER in dict(call[1]):
+                for_openai.append((caller, call))
+                continue
             try:
-                items += self._open(caller, index, call)
+                items += self._open(caller, call)
             except Exception as error:
                 self._fail(caller, error)
         self._outbox.clients.inputs_decoded()
@@ -76,14 +80,15 @@ class TypedInvocation(Invocation):
             await self._predict(items[0])
         else:
             await self._for_each(self._predict_and_send, items)
+        if for_openai:
+            await self._api.openai.serve(for_openai, self._outbox, is_alone=len(self._calls) == 1)
         return Finished(self._outbox.results)
 
-    def _open(self, caller: Caller, index: int, call: WireCall) -> list[_Item]:
+    def _open(self, caller: Caller, call: WireCall) -> list[_Item]:
         signature = self._api.signature
         items = [_Item(recipient, signature.arguments(value)) for recipient, value in self._api.read(caller, call)]
         if signature.request_name:
-            headers = {name.decode("latin-1").lower(): value.decode(errors="replace") for name, value in call[1]}
-            request = Request(call[0], headers, functools.partial(self._outbox.clients.has_left, index))
+            request = caller.request(call[0])
             for item in items:
                 item.arguments[signature.request_name] = request
         return items

@@ -9,10 +9,12 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from stoker.wire.routes import METHODS
-from stoker.worker.apis.openai.request import Invalid
+from stoker.worker.apis.typed import values
+from stoker.worker.apis.typed.entry import Unservable
+from stoker.worker.apis.typed.openai.request import BadField, Request
+from stoker.worker.event_loop import resolve
 
-# The fields that each method is given first, by position.
+# The fields that go to the first parameters of each method, whatever those are called.
 _INPUTS = {
     "v1_audio_transcriptions": ("file",),
     "v1_chat_completions": ("messages",),
@@ -40,6 +42,7 @@ _NO_EFFECT: dict[str, tuple[Any, ...]] = {
 _LABELS = ("user", "safety_identifier")  # they name the caller's own user, and change no answer
 # A reply has no place for what these ask, so no handler could honour them.
 _UNANSWERABLE = ("n", "logprobs", "top_logprobs", "tools", "functions", "audio")
+_STOKERS_OWN = ("model", "stream", "stream_options", "stop", "encoding_format", "top_n", "return_documents")
 _FINITE = ConfigDict(allow_inf_nan=False)
 _MOST_SHOWN = 80
 
@@ -47,21 +50,28 @@ _MOST_SHOWN = 80
 class Method:
     """Owns one method of a handler, and a validator for each of its parameters."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.function = name, function
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    def __init__(self, name: str, function: Callable[..., Any], has_loop: bool) -> None:
+        self.name, self._function, self._has_loop = name, function, has_loop
         hints = typing.get_type_hints(function, include_extras=True)
         named = [
             parameter
             for parameter in inspect.signature(function).parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         ]
-        inputs = _INPUTS[name]
+        self._request_names = [each.name for each in named if hints.get(each.name) is values.Request]
+        if self._request_names and name == "v1_embeddings":
+            raise Unservable(f"{name} takes a Request, but one call serves several.", "Remove that parameter.")
+        named, inputs = [each for each in named if each.name not in self._request_names], _INPUTS[name]
         if len(named) < len(inputs):
-            raise TypeError(f"{name} must take the request's {' and '.join(inputs)}.")
+            raise Unservable(f"{name} has too few parameters.", f"Let it take the request's {' and '.join(inputs)}.")
         fields = [*inputs, *(parameter.name for parameter in named[len(inputs) :])]
         if unanswerable := [field for field in fields if field in _UNANSWERABLE]:
-            raise TypeError(f"{name} cannot take {unanswerable[0]}, which Stoker does not support on {METHODS[name]}.")
+            raise Unservable(
+                f"{name} takes {unanswerable[0]}, for which a reply has no place.", "Remove that parameter."
+            )
+        if own := [field for field in fields if field in _STOKERS_OWN]:
+            raise Unservable(f"{name} takes {own[0]}, which the server handles itself.", "Remove that parameter.")
+        self._input_names = [each.name for each in named[: len(inputs)]]
         self._validators = {field: _validator(hints.get(named[at].name, Any)) for at, field in enumerate(fields)}
         self._options = fields[len(inputs) :]
         self._required = [each.name for each in named[len(inputs) :] if each.default is each.empty]
@@ -75,24 +85,38 @@ class Method:
         except ValidationError as error:
             first = error.errors()[0]
             steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"][1:])
-            raise Invalid(f"{field}{''.join(steps)}: {first['msg']}.", field, "invalid_value") from None
+            raise BadField(f"{field}{''.join(steps)}: {first['msg']}.", field, "invalid_value") from None
 
-    def options(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The keyword arguments for these fields. A field that would have to be ignored is refused."""
-        arguments = {}
-        for name, value in fields.items():
+    def options(self, request: Request) -> dict[str, Any]:
+        """The keyword arguments for the fields that are left. One that would have to be ignored is refused."""
+        arguments: dict[str, Any] = {name: request.for_handler() for name in self._request_names}
+        for name, value in request.fields.items():
             if name in self._options:
                 arguments[name] = self.validated(name, value)
             elif name not in _LABELS and not _has_no_effect(name, value):
-                raise Invalid(self._unsupported(name), name[:_MOST_SHOWN], "unsupported_parameter")
+                raise BadField(self._unsupported(name), name[:_MOST_SHOWN], "unsupported_parameter")
         for name in self._required:
             if name not in arguments:
-                raise Invalid(f"{name} is required.", name, "missing_required_parameter")
+                raise BadField(f"{name} is required.", name, "missing_required_parameter")
         return arguments
 
-    async def call(self, *inputs: Any, **options: Any) -> Any:
-        result = self.function(*inputs, **options)
-        return await result if inspect.isawaitable(result) else result
+    async def call(self, inputs: list[Any], options: dict[str, Any]) -> Any:
+        result = self._function(**dict(zip(self._input_names, inputs)), **options)
+        if inspect.isawaitable(result):
+            result = await self.wait(result)
+        if isinstance(result, values.Reject):
+            raise result
+        return result
+
+    async def wait(self, awaitable: Any) -> Any:
+        return await awaitable if self._has_loop else resolve(awaitable)
+
+    async def let_loop_turn(self) -> None:
+        """A generator that never waits would keep the loop from hearing that its client has left."""
+        if self._has_loop:
+            import asyncio  # most handlers never need it
+
+            await asyncio.sleep(0)
 
     def _unsupported(self, name: str) -> str:
         which = "this value of " if name in _NO_EFFECT else ""

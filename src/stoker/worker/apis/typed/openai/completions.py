@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from stoker.openai import Usage
-from stoker.worker.apis.openai.methods import Method
-from stoker.worker.apis.openai.request import Invalid, Request
-from stoker.worker.apis.openai.stops import StopFilter
-from stoker.worker.apis.openai.texts import take_messages, take_texts
+from stoker.worker.apis.typed.openai.methods import Method
+from stoker.worker.apis.typed.openai.request import BadField, Request
+from stoker.worker.apis.typed.openai.stops import StopFilter
+from stoker.worker.apis.typed.openai.texts import take_messages, take_texts
+from stoker.worker.apis.typed.values import Reject
+from stoker.worker.apis.typed.writing import BadResult
 
 _MOST_STOPS, _LONGEST_STOP = 16, 1000
 _END = object()
@@ -26,46 +28,45 @@ async def answer(request: Request, method: Method) -> None:
     reply = Reply(request, is_chat, streams, _take_include_usage(request, streams))
     stops = _take_stops(request)
     _rename_token_limit(request, method)
-    options = method.options(request.fields)
+    options = method.options(request)
     for prompt in prompts:
-        if not await _write_choice(await method.call(prompt, **options), StopFilter(stops), reply, request):
-            return
+        if request.caller.is_waiting:
+            await _write_choice(await method.call([prompt], options), method, StopFilter(stops), reply, request)
     reply.end()
 
 
-async def _write_choice(result: Any, stops: StopFilter, reply: Reply, request: Request) -> bool:
-    """False if the client has left."""
+async def _write_choice(result: Any, method: Method, stops: StopFilter, reply: Reply, request: Request) -> None:
     pieces, usage = iter([result]) if isinstance(result, str) else result, None
     if not isinstance(pieces, (Iterator, AsyncIterator)):
-        raise TypeError(f"{request.route} must return a str or yield, and it returned a {type(result).__name__}.")
+        raise BadResult(f"{request.route} must return a str or yield, and it returned a {type(result).__name__}.")
     try:
-        while not stops.has_stopped:
-            if not await request.is_wanted():
-                return False
-            piece = await _next(pieces)
+        while request.caller.is_waiting and not stops.has_stopped:
+            piece = await _next(pieces, method)
             if piece is _END:
                 break
             if isinstance(piece, Usage):
                 usage = piece
             elif isinstance(piece, str):
                 reply.add_text(stops.feed(piece))
+            elif isinstance(piece, Reject):
+                raise piece
             else:
-                raise TypeError(f"{request.route} must yield str or Usage, not {type(piece).__name__}.")
+                raise BadResult(f"{request.route} must yield str or Usage, not {type(piece).__name__}.")
     finally:
         if hasattr(pieces, "aclose"):
-            await pieces.aclose()
+            await method.wait(pieces.aclose())
         elif hasattr(pieces, "close"):
             pieces.close()
     reply.add_text(stops.held)
     reply.end_choice("length" if usage and usage.reached_limit and not stops.has_stopped else "stop", usage)
-    return True
 
 
-async def _next(pieces: Iterator[Any] | AsyncIterator[Any]) -> Any:
+async def _next(pieces: Iterator[Any] | AsyncIterator[Any], method: Method) -> Any:
+    await method.let_loop_turn()
     if isinstance(pieces, Iterator):
         return next(pieces, _END)
     try:
-        return await pieces.__anext__()
+        return await method.wait(pieces.__anext__())
     except StopAsyncIteration:
         return _END
 
@@ -106,7 +107,7 @@ class Reply:
             return self._request.answer(whole)
         if self._streams_usage:
             self._request.send_event(whole)
-        self._request.send_event(b"[DONE]")
+        self._request.end_events()
 
     def _send_chunk(self, text: str, reason: str | None) -> None:
         if self._is_chat and not self._request.is_streaming:
@@ -132,11 +133,11 @@ class Reply:
 def _take_include_usage(request: Request, streams: bool) -> bool:
     options = request.take("stream_options", dict, "an object", {})
     if options and not streams:
-        raise Invalid("stream_options needs stream to be true.", "stream_options", "invalid_value")
+        raise BadField("stream_options needs stream to be true.", "stream_options", "invalid_value")
     includes_usage = options.pop("include_usage", None)
     if not isinstance(includes_usage, (bool, type(None))) or any(options.values()):
         message = "stream_options supports only include_usage, which is true or false."
-        raise Invalid(message, "stream_options", "unsupported_value")
+        raise BadField(message, "stream_options", "unsupported_value")
     return bool(includes_usage)
 
 
@@ -145,7 +146,7 @@ def _take_stops(request: Request) -> list[str]:
     stops = [given] if isinstance(given, str) else given
     if len(stops) > _MOST_STOPS or not all(isinstance(stop, str) and 0 < len(stop) <= _LONGEST_STOP for stop in stops):
         message = f"stop may have up to {_MOST_STOPS} strings, each of 1 to {_LONGEST_STOP} characters."
-        raise Invalid(message, "stop", "invalid_value")
+        raise BadField(message, "stop", "invalid_value")
     return stops
 
 
@@ -155,4 +156,4 @@ def _rename_token_limit(request: Request, method: Method) -> None:
         if method.takes(taken) and not method.takes(other) and other in request.fields:
             limit = request.fields.pop(other)
             if request.fields.setdefault(taken, limit) != limit:
-                raise Invalid("max_tokens and max_completion_tokens differ. Send one of them.", other, "invalid_value")
+                raise BadField("max_tokens and max_completion_tokens differ. Send one of them.", other, "invalid_value")

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from stoker.worker.apis.openai.methods import Method
-from stoker.worker.apis.openai.request import Request
+from stoker.worker.apis.typed.openai.methods import Method
+from stoker.worker.apis.typed.openai.request import Request
+from stoker.worker.apis.typed.writing import BadResult
 
 
 async def answer(request: Request, method: Method) -> None:
     recording = method.validated("file", request.take("file", bytes, "an uploaded file, as in curl -F file=@a.mp3"))
     as_text = request.take_choice("response_format", ("json", "text")) == "text"
     request.take_choice("stream", ("false",))
-    text = await method.call(recording, **method.options(request.fields))
+    text = await method.call([recording], method.options(request))
     if not isinstance(text, str):
-        raise TypeError(f"v1_audio_transcriptions must return a str, not {type(text).__name__}.")
+        raise BadResult(f"v1_audio_transcriptions must return a str, not {type(text).__name__}.")
     if as_text:
         request.answer_text(text + "\n")
     else:

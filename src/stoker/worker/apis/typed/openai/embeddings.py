@@ -6,12 +6,15 @@ import base64
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from stoker.openai import Embeddings
-from stoker.worker.apis.openai.methods import Method
-from stoker.worker.apis.openai.request import Request
-from stoker.worker.apis.openai.texts import take_texts
+from stoker.worker.apis.typed.openai.methods import Method
+from stoker.worker.apis.typed.openai.request import Request
+from stoker.worker.apis.typed.openai.texts import take_texts
+from stoker.worker.apis.typed.writing import BadResult
+
+_Result = tuple[Any, Optional[Sequence[int]]]
 
 
 class Wanted(NamedTuple):
@@ -26,7 +29,7 @@ class Wanted(NamedTuple):
 def read(request: Request, method: Method) -> Wanted:
     texts = method.validated("input", take_texts(request, "input"))
     in_base64 = request.take_choice("encoding_format", ("float", "base64")) == "base64"
-    return Wanted(request, texts, method.options(request.fields), in_base64)
+    return Wanted(request, texts, method.options(request), in_base64)
 
 
 def grouped(wanted: list[Wanted]) -> list[list[Wanted]]:
@@ -39,22 +42,25 @@ def grouped(wanted: list[Wanted]) -> list[list[Wanted]]:
     return groups
 
 
-async def answer(group: list[Wanted], method: Method) -> None:
+async def computed(group: list[Wanted], method: Method) -> list[_Result]:
+    """Each request's vectors, and its counts of tokens."""
     texts = [text for each in group for text in each.texts]
-    result = await method.call(texts, **group[0].options)
+    result = await method.call([texts], group[0].options)
     vectors, tokens = result if isinstance(result, Embeddings) else (result, None)
     if len(vectors) != len(texts):
-        raise ValueError(f"v1_embeddings gave {len(vectors)} vectors for {len(texts)} texts.")
+        raise BadResult(f"v1_embeddings gave {len(vectors)} vectors for {len(texts)} texts.")
     if tokens is not None and len(tokens) != len(texts):
-        raise ValueError(f"v1_embeddings gave {len(tokens)} counts of tokens for {len(texts)} texts.")
-    start = 0
+        raise BadResult(f"v1_embeddings gave {len(tokens)} counts of tokens for {len(texts)} texts.")
+    results, start = [], 0
     for each in group:
         own = slice(start, start + len(each.texts))
-        each.request.answer(_reply(each, vectors[own], None if tokens is None else tokens[own]))
+        results.append((vectors[own], None if tokens is None else tokens[own]))
         start = own.stop
+    return results
 
 
-def _reply(wanted: Wanted, vectors: Any, tokens: Sequence[int] | None) -> dict[str, Any]:
+def answer(wanted: Wanted, result: _Result) -> None:
+    vectors, tokens = result
     data = [
         {"object": "embedding", "index": index, "embedding": _encoded(vector, wanted.in_base64)}
         for index, vector in enumerate(vectors)
@@ -62,11 +68,11 @@ def _reply(wanted: Wanted, vectors: Any, tokens: Sequence[int] | None) -> dict[s
     reply: dict[str, Any] = {"object": "list", "model": wanted.request.model, "data": data}
     if tokens is not None:
         reply["usage"] = dict.fromkeys(("prompt_tokens", "total_tokens"), int(sum(tokens)))
-    return reply
+    wanted.request.answer(reply)
 
 
 def _encoded(vector: Any, in_base64: bool) -> list[float] | str:
     numbers = vector.tolist() if hasattr(vector, "tolist") else [float(number) for number in vector]
     if not math.isfinite(sum(numbers)):
-        raise ValueError("v1_embeddings gave a vector with a number that is not finite.")
+        raise BadResult("v1_embeddings gave a vector with a number that is not finite.")
     return base64.b64encode(struct.pack(f"<{len(numbers)}f", *numbers)).decode() if in_base64 else numbers

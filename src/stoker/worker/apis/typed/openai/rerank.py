@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from stoker.worker.apis.openai.methods import Method
-from stoker.worker.apis.openai.request import Invalid, Request
-from stoker.worker.apis.openai.texts import checked_texts
+from stoker.worker.apis.typed.openai.methods import Method
+from stoker.worker.apis.typed.openai.request import BadField, Request
+from stoker.worker.apis.typed.openai.texts import checked_texts
+from stoker.worker.apis.typed.writing import BadResult
 
 
 async def answer(request: Request, method: Method) -> None:
@@ -15,15 +16,15 @@ async def answer(request: Request, method: Method) -> None:
     texts = checked_texts([_text_of(each) for each in request.take("documents", list, "a list")], "documents")
     top_n = request.take("top_n", int, "a whole number", None)
     if top_n is not None and top_n < 1:
-        raise Invalid("top_n must be 1 or more.", "top_n", "invalid_value")
+        raise BadField("top_n must be 1 or more.", "top_n", "invalid_value")
     with_documents = request.take("return_documents", bool, "true or false", False)
-    documents, options = method.validated("documents", texts), method.options(request.fields)
+    documents, options = method.validated("documents", texts), method.options(request)
 
-    scores = [float(score) for score in await method.call(query, documents, **options)]
+    scores = [float(score) for score in await method.call([query, documents], options)]
     if len(scores) != len(texts):
-        raise ValueError(f"v1_rerank gave {len(scores)} scores for {len(texts)} documents.")
+        raise BadResult(f"v1_rerank gave {len(scores)} scores for {len(texts)} documents.")
     if not all(map(math.isfinite, scores)):
-        raise ValueError("v1_rerank gave a score that is not finite.")
+        raise BadResult("v1_rerank gave a score that is not finite.")
 
     results = []
     for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]:
@@ -36,5 +37,5 @@ def _text_of(document: Any) -> Any:
     if not isinstance(document, dict):
         return document
     if list(document) != ["text"]:
-        raise Invalid('A document must be a string, or an object with "text" alone.', "documents", "unsupported_value")
+        raise BadField('A document must be a string, or an object with "text" alone.', "documents", "unsupported_value")
     return document["text"]
