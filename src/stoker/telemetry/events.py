@@ -8,8 +8,8 @@ from typing import Any
 
 Event = tuple[Any, ...]
 
-REQUEST = 0  # client, method, target, HTTP version, status, seconds
-RPC = 1  # peer, method, status, seconds
+REQUEST = 0  # client, method, target, HTTP version, status, seconds, the model's version
+RPC = 1  # peer, method, status, seconds, the model's version
 CALL = 2  # model, version, seconds in the queue, seconds in all
 BATCH = 3  # model, request ids, handler's seconds, worker's seconds
 SAMPLES = 4  # model, the handler's metric samples

@@ -19,7 +19,7 @@ from stoker.system.memory import process_memory
 from stoker.telemetry.catalogue import Catalogue
 from stoker.telemetry.handler_series import BUCKETS, HandlerSeries, Series, prometheus_name
 from stoker.telemetry.page_text import page_text
-from stoker.telemetry.tally import BATCH_SIZES, GRPC_CODES, SECONDS, ModelTally, Tally
+from stoker.telemetry.tally import BATCH_SIZES, GRPC_CODES, SECONDS, ModelTally, ServedTally, Tally
 
 Labels = dict[str, str]
 
@@ -70,6 +70,18 @@ def traffic_families(tally: Tally, models: Sequence[ModelStatus], lines_lost: in
     codes = [({"code": name}, count) for name, count in zip(GRPC_CODES, tally.grpc_codes, strict=True)]
     yield _family("stoker_grpc_responses_total", "counter", "Calls that have ended, on both gRPC ports.", codes)
     yield _family("stoker_log_lines_dropped_total", "counter", "Log lines that were not written.", [({}, lines_lost)])
+
+
+def version_families(tally: Tally, models: Sequence[ModelStatus]) -> Iterator[Metric]:
+    latency = _family("stoker_version_request_duration_seconds", "histogram", "Calls, by the version that got them.")
+    failures = _family("stoker_version_failures_total", "counter", "Those that got no answer with a status below 400.")
+    for model in models:
+        labels, own = {"model": model.spec.name, "version": model.spec.version}, tally.models.get(model.spec.name)
+        served = (own and own.served.get(model.spec.version)) or ServedTally()
+        _add_histogram(latency, labels, SECONDS, served.latencies, served.latency_sum)
+        for reason, count in ({"handler_raised": 0} | dict(served.problems)).items():
+            failures.add_sample(failures.name, {**labels, "reason": reason}, count)
+    yield from (latency, failures)
 
 
 def server_families(health: Health, room: Room) -> Iterator[Metric]:

@@ -26,7 +26,7 @@ from stoker.telemetry.history import History
 from stoker.telemetry.host import HostSampler, Reading
 from stoker.telemetry.routing import log_config_of, plan_routes
 from stoker.telemetry.sampler import Sampler
-from stoker.telemetry.tally import BATCH_SIZES, MOST_VERSIONS, SECONDS, Tally, VersionTally, remember
+from stoker.telemetry.tally import BATCH_SIZES, MOST_VERSIONS, SECONDS, ServedTally, Tally, VersionTally, remember
 from stoker.telemetry.tracing import start_tracing
 from stoker.telemetry.writer import ROOM_FOR_HANDLERS, ROOM_FOR_MESSAGES, Writer
 from stoker.wire.orders import MetricSample
@@ -106,17 +106,25 @@ class Telemetry(Observer):
         self._console.set_status(scrub.one_line(text or ""))
 
     def request_served(
-        self, client: tuple[str, int] | None, method: str, target: bytes, http_version: str, status: int, seconds: float
+        self,
+        client: tuple[str, int] | None,
+        method: str,
+        target: bytes,
+        http_version: str,
+        status: int,
+        seconds: float,
+        served_by: str = "",
     ) -> None:
         self._tally.statuses[status // 100 if status < 600 else 5] += 1
         if self._logs_requests and not (method == "GET" and status == 200 and target.startswith(_DASHBOARDS_POLL)):
-            self._put((REQUEST, time(), client, method, target, http_version, status, seconds), len(target) + 256)
+            event = (REQUEST, time(), client, method, target, http_version, status, seconds, served_by)
+            self._put(event, len(target) + 256)
 
-    def rpc_served(self, peer: str, method: str, status: int, seconds: float) -> None:
+    def rpc_served(self, peer: str, method: str, status: int, seconds: float, served_by: str = "") -> None:
         """`status` is gRPC's numeric code. As in TorchServe, it does not count in Requests2XX and its like."""
         self._tally.grpc_codes[status] += 1
         if self._logs_requests:
-            self._put((events.RPC, time(), peer, method, status, seconds), len(method) + 256)
+            self._put((events.RPC, time(), peer, method, status, seconds, served_by), len(method) + 256)
 
     def call_ended(
         self, model: str, version: str | None, queue_seconds: float, total_seconds: float, served_by: str, problem: str
@@ -127,8 +135,14 @@ class Telemetry(Observer):
             else:
                 outcomes[model][served_by].latencies.append(total_seconds)
         tally = self._tally.models.get(model) or self._tally.add_model(model)
-        tally.latencies[bisect_left(SECONDS, total_seconds)] += 1
+        served = tally.served.get(served_by) or remember(tally.served, served_by, ServedTally(), MOST_VERSIONS)
+        bucket = bisect_left(SECONDS, total_seconds)
+        tally.latencies[bucket] += 1
         tally.latency_sum += total_seconds
+        served.latencies[bucket] += 1
+        served.latency_sum += total_seconds
+        if problem:
+            served.problems[problem] += 1
         tally.waits[bisect_left(SECONDS, queue_seconds)] += 1
         tally.wait_sum += queue_seconds
         if self._counts_versions:
@@ -191,6 +205,7 @@ class Telemetry(Observer):
 
         families = [
             *exposition.traffic_families(self._tally, models, self._writer.lines_lost),
+            *exposition.version_families(self._tally, models),
             *exposition.model_families(models),
             *(exposition.server_families(*server) if server else ()),
         ]

@@ -55,11 +55,12 @@ class JsonFormat:
 
     def _records(self, event: Event) -> Iterator[tuple[int, dict[str, Any]]]:
         match event:
-            case events.REQUEST, _, client, method, target, version, status, seconds:
+            case events.REQUEST, _, client, method, target, version, status, seconds, served_by:
                 sender = client and scrub.one_line(f"{client[0]}:{client[1]}")
-                yield _access(sender, f"HTTP/{version}", method, scrub.request_target(target), status, seconds)
-            case events.RPC, _, peer, method, status, seconds:
-                yield _access(scrub.grpc_peer(peer), "gRPC", "POST", scrub.one_line(method), status, seconds)
+                path = scrub.request_target(target)
+                yield _access(sender, f"HTTP/{version}", method, path, status, seconds, served_by)
+            case events.RPC, _, peer, method, status, seconds, served_by:
+                yield _access(scrub.grpc_peer(peer), "gRPC", "POST", scrub.one_line(method), status, seconds, served_by)
             case events.OUTPUT, _, worker, stream, lines:
                 topic = events.STDERR if stream == "stderr" else events.STDOUT
                 for line in scrub.each_line(lines):
@@ -86,7 +87,7 @@ class JsonFormat:
 
 
 def _access(
-    client: str | None, protocol: str, method: str, target: str, status: int, seconds: float
+    client: str | None, protocol: str, method: str, target: str, status: int, seconds: float, served_by: str
 ) -> tuple[int, dict[str, Any]]:
     return events.ACCESS, {
         "logger": "access",
@@ -96,4 +97,5 @@ def _access(
         "target": target,
         "status": status,
         "duration_ms": int(seconds * 1e6) / 1000,
+        **({"model_version": served_by} if served_by else {}),
     }

@@ -142,7 +142,7 @@ class LegacyFormat:
         return milliseconds / 1000
 
     def _request(self, event: Event) -> None:
-        _, _, client, method, target, version, status, seconds = event
+        _, _, client, method, target, version, status, seconds, _ = event  # parsers expect the milliseconds last
         if (line := self._access_lines.get(key := (client, method, target, version, status))) is None:
             sender = f"/{client[0]}:{client[1]}" if client else "0.0.0.0"
             path = self._targets.get(target) or self._targets.setdefault(target, scrub.request_target(target))
@@ -152,7 +152,7 @@ class LegacyFormat:
             self._server_metrics.append(count)
 
     def _rpc(self, event: Event) -> None:
-        _, _, peer, method, status, seconds = event
+        _, _, peer, method, status, seconds, _ = event
         line = f'/{scrub.grpc_peer(peer)} "gRPC {scrub.one_line(method.lstrip("/"))} HTTP/2.0" {status}'
         self._access.append(f"{line} {floor(seconds * 1e3)}")
 

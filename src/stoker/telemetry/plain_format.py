@@ -33,20 +33,21 @@ class PlainFormat:
             if event[0] != REQUEST:
                 entries += self._other(now, event)
                 continue
-            _, _, _, method, target, _, status, seconds = event
-            if (entry := known.get(key := (method, target, status, floor(seconds * 1e4)))) is None:
+            _, _, _, method, target, _, status, seconds, served_by = event
+            if (entry := known.get(key := (method, target, status, floor(seconds * 1e4), served_by))) is None:
                 path = targets.get(target) or targets.setdefault(target, scrub.request_target(target))
                 shown = self._paint(str(status), _RED if status >= 500 else _YELLOW) if status >= 400 else status
-                entry = known[key] = (ACCESS, f"{now}{scrub.one_line(method)} {path} {shown} {key[3] / 10} ms\n")
+                line = f"{now}{scrub.one_line(method)} {path} {shown} {key[3] / 10} ms{self._version(served_by)}\n"
+                entry = known[key] = (ACCESS, line)
             entries.append(entry)
         return entries
 
     def _other(self, now: str, event: Event) -> list[Entry]:
         match event:
-            case events.RPC, _, _, method, status, seconds:
+            case events.RPC, _, _, method, status, seconds, served_by:
                 name = scrub.one_line(method.rpartition("/")[2])
                 shown = self._paint(str(status), _RED) if status else "OK"
-                return [(ACCESS, f"{now}gRPC {name} {shown} {seconds * 1000:.1f} ms\n")]
+                return [(ACCESS, f"{now}gRPC {name} {shown} {seconds * 1000:.1f} ms{self._version(served_by)}\n")]
             case events.OUTPUT, _, worker, stream, lines:
                 head = now + self._paint(f"{scrub.one_line(worker)} | ", _DIM)
                 topic = events.STDERR if stream == "stderr" else events.STDOUT
@@ -62,6 +63,9 @@ class PlainFormat:
             case events.SAID, _, text:
                 return [(events.SPEECH, scrub.message(text, indent="") + "\n")]
         return []
+
+    def _version(self, served_by: str) -> str:
+        return served_by and self._paint(f" (version {scrub.one_line(served_by)})", _DIM)
 
     def _paint(self, text: str, code: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if self._colour else text

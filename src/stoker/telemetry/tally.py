@@ -37,7 +37,8 @@ class ModelTally:
         self.latency_sum = self.wait_sum = 0.0
         self.batched_calls = 0
         self.handler_seconds: float | None = None  # of the last batch
-        self.versions: dict[str | None, VersionTally] = {}
+        self.versions: dict[str | None, VersionTally] = {}  # by the version that clients named, as in TorchServe
+        self.served: dict[str, ServedTally] = {}  # by the version that got the call
         self.incidents: dict[str, int] = {}
 
 
@@ -47,6 +48,15 @@ class VersionTally:
     def __init__(self) -> None:
         self.calls = 0
         self.latency_sum = self.wait_sum = 0.0
+
+
+class ServedTally:
+    """The calls that one model version got, whether or not they named it."""
+
+    def __init__(self) -> None:
+        self.latencies = [0] * (len(SECONDS) + 1)
+        self.latency_sum = 0.0
+        self.problems: Counter[str] = Counter()
 
 
 class Outcomes:

@@ -49,7 +49,7 @@ def running(tmp_path, monkeypatch):
 def predict(telemetry):
     telemetry.batch_served("m", ["a", "b"], 0.25, 0.5)
     telemetry.call_ended("m", None, 0.125, 0.75, "1.0", "")
-    telemetry.request_served(CLIENT, "POST", b"/predictions/m?sig=abc", "1.1", 200, 0.75)
+    telemetry.request_served(CLIENT, "POST", b"/predictions/m?sig=abc", "1.1", 200, 0.75, "2.0")
 
 
 def lines(path):
@@ -116,7 +116,7 @@ def test_stoker_writes_short_lines_in_order_and_no_files(running, tmp_path):
         "         Here is why.",
         "Ready.",
         f"{WORKER} | hello",
-        "POST /predictions/m?*** 200 750.0 ms",
+        "POST /predictions/m?*** 200 750.0 ms (version 2.0)",
     ]
 
 
@@ -138,6 +138,7 @@ def test_json_is_one_object_a_line_and_leaves_the_files_alone(running, tmp_path)
     assert server == {"level": "warning", "logger": "server", "message": "two\nlines"}
     assert (output["worker"], output["stream"], output["message"]) == (WORKER, "stderr", "oh")
     assert (metric["name"], metric["value"], metric["dimensions"]) == ("HandlerTime", 1.5, dict(MODEL))
+    assert access["model_version"] == "2.0"
     assert (access["target"], access["status"], access["duration_ms"]) == ("/predictions/m?***", 200, 750)
     assert lines(tmp_path / "model_log.log") == [f"[WARN ] {WORKER}-stderr MODEL_LOG - oh"]
 

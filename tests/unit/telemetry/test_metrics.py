@@ -55,7 +55,7 @@ def status():
 def test_stokers_series_appear_in_both_modes_and_torchserves_in_one(mode):
     telemetry = make(metrics_mode=mode)
     telemetry.call_ended("m", None, 0.001, 0.2, "1.0", "")
-    telemetry.call_ended("m", "1.0", 0.002, 500, "1.0", "")
+    telemetry.call_ended("m", "1.0", 0.002, 500, "1.0", "timed_out")
     telemetry.batch_served("m", ["a", "b", "c"], 0.1, 0.2)
     telemetry.incident_seen(incident())
     telemetry.incident_seen(incident())
@@ -66,6 +66,9 @@ def test_stokers_series_appear_in_both_modes_and_torchserves_in_one(mode):
         ("stoker_request_duration_seconds_bucket", "+Inf", "m"): 2,
         ("stoker_request_duration_seconds_sum", "m"): 500.2,
         ("stoker_queue_duration_seconds_bucket", "0.001", "m"): 1,
+        ("stoker_version_request_duration_seconds_bucket", "120.0", "m", "1.0"): 1,
+        ("stoker_version_request_duration_seconds_count", "m", "1.0"): 2,
+        ("stoker_version_failures_total", "m", "timed_out", "1.0"): 1,
         ("stoker_batch_size_bucket", "2.0", "m"): 0,
         ("stoker_batch_size_bucket", "4.0", "m"): 1,
         ("stoker_batch_size_sum", "m"): 3,
