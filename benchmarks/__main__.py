@@ -14,6 +14,7 @@ from benchmarks.groups import (
     bodies,
     defaults,
     echo,
+    embeddings,
     growth,
     grpc_echo,
     many_models,
@@ -26,7 +27,7 @@ from benchmarks.groups import (
     startup,
 )
 from benchmarks.lab import Case, Cases, Lab
-from benchmarks.launch import JVM_SERVERS, SERVERS
+from benchmarks.launch import ALL_SERVERS, JVM_SERVERS
 
 # In the order in which they run: those that share warm servers come first.
 GROUPS: dict[str, Callable[[Lab], Cases]] = {
@@ -35,6 +36,7 @@ GROUPS: dict[str, Callable[[Lab], Cases]] = {
     "grpc": grpc_echo.run,
     "distilbert": defaults.run,
     "batched": batched.run,
+    "embeddings": embeddings.run,
     "startup": startup.run,
     "scale": scale.run,
     "overload": overload.run,
@@ -64,9 +66,9 @@ def _arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3, metavar="N", help="measurements of each contender (default: 3)")
     add("--jvm-warm-up", type=int, default=30, metavar="N", help="seconds of load before a JVM is timed (default: 30)")
     add("--soak-requests", type=int, default=2_000_000, metavar="N", help="the least in a soak (default: 2000000)")
-    add("--only", type=lambda text: text.split(","), default=SERVERS, metavar="A,B", help=f"of {', '.join(SERVERS)}")
+    add("--only", type=lambda text: text.split(","), default=ALL_SERVERS, metavar="A,B", help=", ".join(ALL_SERVERS))
     args = parser.parse_args()
-    for given, known in ((args.groups, GROUPS), (args.only, SERVERS)):
+    for given, known in ((args.groups, GROUPS), (args.only, ALL_SERVERS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
     if min(args.seconds, args.rounds, args.jvm_warm_up, args.soak_requests) < 1:
@@ -113,7 +115,8 @@ def main() -> int:
     args = _arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     groups = [group for group in GROUPS if group in (args.groups or DEFAULT_GROUPS)]
-    servers = [name for name in args.only if name not in peers.REQUIREMENTS or WITH_PEERS.intersection(groups)]
+    needed_by = dict.fromkeys(peers.REQUIREMENTS, WITH_PEERS) | {"infinity": {"embeddings"}}
+    servers = [name for name in args.only if name not in needed_by or needed_by[name].intersection(groups)]
     lab = Lab(servers, args.seconds, args.rounds, args.jvm_warm_up, args.soak_requests)
     failed = False
     try:

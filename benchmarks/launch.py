@@ -13,6 +13,7 @@ from benchmarks.work import MODELS, Model
 
 # "stoker" is `stoker serve`, and "stoker-torchserve" is Stoker's `torchserve` command.
 SERVERS = ("stoker", "stoker-torchserve", "torchserve", "mms", "mosec", "litserve")
+ALL_SERVERS = (*SERVERS, "infinity")  # Infinity takes no handler, and serves only embeddings
 JVM_SERVERS = ("torchserve", "mms")
 OUR_BIN = Path(sys.executable).parent
 
@@ -20,6 +21,7 @@ _NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "ORT_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "INFINITY_ANONYMOUS_USAGE_STATS": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 _NOT_INHERITED = ("TS_", "MMS_", "STOKER_", "MOSEC_", "OMP_", "MKL_", "PYTHON", "LOG_LOCATION", "METRICS_LOCATION")
@@ -40,6 +42,7 @@ class Setup:
     settings: Mapping[str, str] = field(default_factory=dict)  # for `stoker serve --set`
     variables: Mapping[str, str] = field(default_factory=dict)
     grpc: bool = False  # `stoker serve` opens gRPC only when asked
+    arguments: Sequence[str] = ()  # for `stoker serve` or Infinity, in place of `models`
 
 
 def base_environment() -> dict[str, str]:
@@ -57,6 +60,10 @@ def environment(setup: Setup, folder: Path) -> dict[str, str]:
 def command(setup: Setup, folder: Path, ports: Ports) -> list[str]:
     """Writes what the server needs into `folder`, in which the command is to be run."""
     programs = _bin_folder(setup.server)
+    if setup.server == "infinity":
+        address = ["--host", "127.0.0.1", "--port", str(ports.inference)]
+        # It converts models into the Hub's cache, so it is given one of its own.
+        return ["env", f"HF_HUB_CACHE={folder}", str(programs / "infinity_emb"), "v2", *address, *setup.arguments]
     if setup.server in ("mosec", "litserve", "ray"):
         list_models(setup.models, folder)
         app = [str(programs / "python"), str(MODELS / f"on_{setup.server}.py"), "--port", str(ports.inference)]
@@ -79,7 +86,13 @@ def command(setup: Setup, folder: Path, ports: Ports) -> list[str]:
     if setup.server == "stoker":
         keys |= {**(grpc_keys if setup.grpc else {}), **setup.settings}
         flags = [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
-        return [str(programs / "stoker"), "serve", *(f"store/{archive}" for archive in archives), *flags]
+        return [
+            str(programs / "stoker"),
+            "serve",
+            *(f"store/{archive}" for archive in archives),
+            *setup.arguments,
+            *flags,
+        ]
 
     if setup.server == "mms":
         keys["default_workers_per_model"] = "1"  # it reads no model YAML

@@ -52,10 +52,11 @@ class Request:
     is_right: Callable[[Any], bool]  # given the reply's JSON
     content_type: str = "application/json"
     headers: Mapping[str, str] = field(default_factory=dict)  # wrk does not send them
+    route: str = ""  # in place of the model's own
 
     @property
     def path(self) -> str:
-        return f"/predictions/{self.model}"
+        return self.route or f"/predictions/{self.model}"
 
     def to(self, model: Model) -> "Request":
         return replace(self, model=model.name)
