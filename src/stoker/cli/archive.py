@@ -4,18 +4,35 @@ import contextlib
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from stoker.domain.errors import ConfigError, StokerError
+from stoker.domain.tasks import PretrainedTask
 from stoker.store.exclusions import Exclusions, refuse_password_in_requirements
-from stoker.store.manifest import infer_model, read_manifest, weights_files
+from stoker.store.hub import download_progress, fetch_model, is_on_hub
+from stoker.store.manifest import infer_model, model_in_file, read_manifest, weights_files
 from stoker.store.pack import SUFFIXES, Contents, check_name, pack, stamped
+from stoker.store.pretrained import MODEL_FILES, external_data
 from stoker.store.scratch import Scratch
-from stoker.store.targets import ARCHIVE_SUFFIXES, split_function
+from stoker.store.targets import ARCHIVE_SUFFIXES, handler_of_task, split_function
 from stoker.store.unpack import unpack
+from stoker.telemetry.terminal import progress
 
 _FORMS = {"mar": "default", "uncompressed": "zip-store", "tgz": "tgz", "folder": "no-archive"}
+
+
+class _Options(NamedTuple):
+    """The flags that say what goes into the archive, and where it is written."""
+
+    name: str | None
+    model_version: str | None
+    handler: str | None
+    weights: Path | None
+    include: list[str]
+    output: Path
+    form: str
+    force: bool
 
 
 def archive(
@@ -25,6 +42,8 @@ def archive(
     name: str | None = None,
     model_version: str | None = None,
     handler: str | None = None,
+    task: PretrainedTask | None = None,
+    trust_remote_code: bool = False,
     weights: Path | None = None,
     include: list[str] | None = None,
     output: Path = Path(),
@@ -38,13 +57,18 @@ def archive(
     Parameters
     ----------
     source
-        A model folder, or a handler as FILE.py or FILE.py:FUNCTION.
+        A model folder, or a handler as FILE.py or FILE.py:FUNCTION. Or hf://ORG/NAME, a .onnx or a .joblib file, whose
+        archives only Stoker can load.
     name
         The model's name. By default, that of the folder or file.
     model_version
         The model's version. By default, the one in the folder's manifest, else 1.0.
     handler
         The handler, if the folder leaves it in doubt: a file in the folder, or a built-in name.
+    task
+        What a model from the Hub is for, where its files leave that open.
+    trust_remote_code
+        Pack the Python code that comes with a model from the Hub.
     weights
         The weights file, if it lies elsewhere or the folder has several.
     include
@@ -59,8 +83,26 @@ def archive(
     """
     if output.name.endswith(ARCHIVE_SUFFIXES) and not output.is_dir():
         raise ConfigError(f"--output takes a folder, not {output}.", "The archive is named by --name.")
-    location, function = split_function(source)
-    path = Path(os.path.abspath(os.path.expanduser(location)))
+    if handler and (task or is_on_hub(source)):
+        raise ConfigError("--handler cannot go with --task or hf://.", "Download the model, and pack its folder.")
+    task_handler = handler_of_task(task, source)
+    with contextlib.ExitStack() as cleanup:
+        location, function = split_function(source)
+        path, known = Path(os.path.abspath(os.path.expanduser(location))), {}
+        if is_on_hub(source):
+            scratch = cleanup.enter_context(contextlib.closing(Scratch.create()))
+            with progress(f"Fetching {source}") as say, download_progress(say):
+                fetched = fetch_model(source, scratch, task_handler, with_code=trust_remote_code)
+            path, known = fetched.folder, fetched.manifest
+        elif task_handler:
+            known = infer_model(path, task_handler)
+        options = _Options(name, model_version, handler, weights, include or [], output, _FORMS[format], force)
+        _write(source, path, function, known, options)
+
+
+def _write(source: str, path: Path, function: str, known: dict[str, str], options: _Options) -> None:
+    """`known` is the `model` part of the manifest, if it does not follow from the files."""
+    name, model_version, handler, weights, include, output, form, force = options
     contents, exclusions = Contents(), Exclusions()
     if weights and not weights.exists():
         weights = path / weights
@@ -68,12 +110,12 @@ def archive(
         raise ConfigError(f"--weights could mean {weights.absolute()} or {path / weights}.", "Give the whole path.")
     try:
         manifest: dict[str, Any] = (read_manifest(path) if path.is_dir() else None) or {}
-        model: dict[str, Any] = dict(manifest.get("model") or {})
-        own_name = re.sub(r"[^A-Za-z0-9_.-]+", "_", path.name.removesuffix(".py")).lstrip("_.-")
+        model: dict[str, Any] = dict(known or manifest.get("model") or {})
+        own_name = re.sub(r"[^A-Za-z0-9_.-]+", "_", path.stem if path.is_file() else path.name).lstrip("_.-")
         name = name or str(model.get("modelName") or own_name)
         check_name(name)
         version = model_version or str(model.get("modelVersion", "1.0"))
-        target = _target(output, name, version, SUFFIXES[_FORMS[format]], force)
+        target = _target(output, name, version, SUFFIXES[form], force)
         exclusions.read_configs(path)
         if path.is_dir():
             if not model:
@@ -90,15 +132,19 @@ def archive(
                 model["handler"] = _add_handler(contents, path, handler)
         elif path.suffix == ".py":
             model["handler"] = contents.add_handler(f"{path}:{function}" if function else str(path))
+        elif path.suffix in MODEL_FILES:
+            model = model_in_file(path)
+            for file in (path, *external_data(path)):
+                contents.add_file(file)
         else:
             fault = "it is neither a folder nor a .py file" if path.exists() else "it does not exist"
             raise ConfigError(f"Cannot pack {source}: {fault}.")
         if weights:
             model["serializedFile"] = contents.add_file(weights)
         requirements = contents.files.get(str(model.get("requirementsFile")))
-        if requirements and requirements.resolve() not in {Path(item).resolve() for item in include or ()}:
+        if requirements and requirements.resolve() not in {Path(item).resolve() for item in include}:
             refuse_password_in_requirements(requirements)
-        for item in include or ():
+        for item in include:
             exclusions.read_configs(Path(item))
             contents.add_extra(item, exclusions.skips)
         model.update(modelName=name, modelVersion=version)
@@ -106,7 +152,7 @@ def archive(
     except OSError as error:
         raise ConfigError(f"Cannot pack {source}: {error.strerror} ({error.filename}).") from None
     manifest.pop("createdOn", None)
-    pack(target, contents, stamped({"runtime": "python", **manifest, "model": model}), form=_FORMS[format], force=force)
+    pack(target, contents, stamped({"runtime": "python", **manifest, "model": model}), form=form, force=force)
     size = f", {_size(target.stat().st_size)}" if target.is_file() else ""
     print(f"Wrote {target}: {name} {model['modelVersion']}, handler {model.get('handler')}{size}")
     packed = {file.resolve() for file in contents.files.values()}

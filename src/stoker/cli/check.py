@@ -19,12 +19,14 @@ from stoker.check.repeats import FEWEST_REPEATS
 from stoker.check.report import Finding, Report, passes, print_reports, to_json
 from stoker.check.samples import read_samples
 from stoker.cli.interrupts import run_until_signal
-from stoker.cli.serve import Positive, split_setting
+from stoker.cli.serve import Positive, setting_flags
 from stoker.config.load import load_settings
 from stoker.config.settings import Profile, Settings
 from stoker.domain.errors import ConfigError, StokerError
 from stoker.domain.spec import Registration
+from stoker.domain.tasks import PretrainedTask
 from stoker.engine.process.torchrun import rank_count
+from stoker.store.hub import download_progress
 from stoker.store.targets import expand_target
 from stoker.system import processes
 from stoker.system.old_servers import find_old_server
@@ -41,6 +43,8 @@ def check(
     content_type: str | None = None,
     repeat: Annotated[int | None, Parameter(validator=validators.Number(gte=FEWEST_REPEATS))] = None,
     batch_size: Positive = None,
+    task: PretrainedTask | None = None,
+    trust_remote_code: bool = False,
     config: Path | None = None,
     set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
     as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
@@ -55,7 +59,7 @@ def check(
     Parameters
     ----------
     target
-        A handler .py file, a model folder, an archive, a store of those, or a .properties file.
+        Whatever `stoker serve` takes, or a .properties file.
     input
         A request's body or a folder of them, to check answers, leaks, batches and preload_model. Can be repeated.
     content_type
@@ -64,6 +68,10 @@ def check(
         How many requests to send in search of a leak. By default 400, or as many as take five seconds.
     batch_size
         The batch size that the model will be served with.
+    task
+        What a model from the Hub is for, where its files leave that open.
+    trust_remote_code
+        Run the Python code that comes with a model from the Hub.
     config
         A properties file; ./config.properties unless set.
     set_
@@ -84,14 +92,15 @@ def check(
     if is_config and (pdb or input):
         raise ConfigError(f"--input and --pdb are for a model. To check one with this file, pass --config {target}.")
     try:
-        flags, profile = dict(map(split_setting, set_ or ())), PROFILES[as_]
+        flags, profile = setting_flags(set_, trust_remote_code), PROFILES[as_]
         if is_config:
             reports = [check_properties(Path(target), profile, flags)]
         else:
             settings = load_settings(profile, file=config, flags=flags, serves=False)
             samples = read_samples(input or (), content_type)
             models = [
-                replace(each, pinned={"batch_size": batch_size} if batch_size else {}) for each in expand_target(target)
+                replace(each, pinned={"batch_size": batch_size} if batch_size else {})
+                for each in expand_target(target, task)
             ]
             if pdb:
                 return run_until_signal(
@@ -117,7 +126,7 @@ def check(
 async def _check_all(
     settings: Settings, models: Sequence[Registration], samples: Sequence[Sample], repeat: int | None
 ) -> list[Report]:
-    with progress("Starting") as say:
+    with progress("Starting") as say, download_progress(say):
         return [await check_model(settings, model, samples, repeat, say) for model in models]
 
 

@@ -15,6 +15,7 @@ from stoker.config.settings import Profile, Settings
 from stoker.config.startup import startup_registrations
 from stoker.domain.errors import ConfigError
 from stoker.domain.spec import Registration
+from stoker.domain.tasks import PretrainedTask
 from stoker.store.targets import expand_target, split_name
 
 Positive = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
@@ -28,6 +29,8 @@ def serve(
     workers: Positive = None,
     max_workers: Positive = None,
     batch_size: Positive = None,
+    task: PretrainedTask | None = None,
+    trust_remote_code: bool = False,
     config: Path | None = None,
     set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
     reload: bool = False,
@@ -40,7 +43,8 @@ def serve(
     Parameters
     ----------
     targets
-        A handler .py file, a model folder, a .mar or .tar.gz, or a store of those. NAME=TARGET renames it.
+        A handler .py file, a model folder, a .mar or .tar.gz, or a store of those; or, with no code, hf://ORG/NAME, a
+        .onnx or a .joblib file. NAME=TARGET renames it.
     host
         Where to listen; 127.0.0.1 unless set. Any other address turns keys on.
     port
@@ -51,6 +55,10 @@ def serve(
         Let each model's workers follow demand, from --workers (or one) up to this.
     batch_size
         The most requests in one call of a handler.
+    task
+        What a model from the Hub is for, where its files leave that open.
+    trust_remote_code
+        Run the Python code that comes with a model from the Hub.
     config
         A properties file; ./config.properties unless set.
     set_
@@ -62,7 +70,7 @@ def serve(
     """
     if host and ("/" in host or host.count(":") == 1):
         raise ConfigError(f"--host takes a name or an IP address, not {host!r}.", "The port goes in --port.")
-    flags = dict(map(split_setting, set_ or ()))
+    flags = setting_flags(set_, trust_remote_code)
     pinned = {"min_workers": workers, "max_workers": workers, "batch_size": batch_size}
     if max_workers:
         if max_workers < (workers or 1):
@@ -82,7 +90,7 @@ def serve(
         written = load_settings(Profile.STOKER, file=config, flags=flags, serves=False)
         flags = {**_addresses(written, host, port), **flags}
     settings = load_settings(Profile.STOKER, file=config, flags=flags)
-    models = _expand(targets) if targets else startup_registrations(settings)
+    models = _expand(targets, task) if targets else startup_registrations(settings)
     if not models and not settings.enable_model_api:
         raise ConfigError(
             "Nothing to serve.", "Name a handler, a model folder, an archive or a store: stoker serve m.mar"
@@ -96,6 +104,10 @@ def _run(settings: Settings, models: list[Registration], flags: dict[str, int | 
     pinned = {key: value for key, value in flags.items() if value}
     models = [replace(model, pinned={**model.pinned, **pinned}) for model in models]
     return run(settings, registrations=models, reload=reload)
+
+
+def setting_flags(set_: list[str] | None, trust_remote_code: bool) -> dict[str, str]:
+    return dict(map(split_setting, set_ or ())) | ({"trust_remote_code": "true"} if trust_remote_code else {})
 
 
 def split_setting(text: str) -> tuple[str, str]:
@@ -125,14 +137,16 @@ def _addresses(settings: Settings, host: str | None, port: int | None) -> dict[s
     return flags
 
 
-def _expand(targets: tuple[str, ...]) -> list[Registration]:
+def _expand(targets: tuple[str, ...], task: str | None) -> list[Registration]:
     """A target that is missing does not keep the others from being served. It becomes an incident."""
     models: list[Registration] = []
     errors = []
     for target in targets:
         try:
-            models += expand_target(target)
+            models += expand_target(target, task)
         except ConfigError as error:
+            if task:
+                raise  # it would be tried again without its task
             errors.append(error)
             name, location = split_name(target)
             models.append(Registration(location, name, at_startup=True, from_command_line=True))

@@ -146,6 +146,12 @@ class Settings:
     load_on_demand: bool = setting(
         False, BOOLEAN, "Load each model at its first request, and [unload others to make room](on-demand.md)."
     )
+    trust_remote_code: bool = setting(
+        False, BOOLEAN, "Run the Python code that comes with a [model from the Hub](no-code.md#remote-code)."
+    )
+    truncate_texts: bool = setting(
+        False, BOOLEAN, "Cut [a text that is too long](no-code.md#long-texts) for a model with no code, and answer."
+    )
     number_of_gpu: int | None = setting(None, COUNT, "How many GPUs to use; all if unset.")
     blacklist_env_vars: str | None = setting(None, kinds.PATTERN, "Hide variables whose name matches from workers.")
     limit_max_image_pixels: bool = setting(True, BOOLEAN, "Passed to handlers in `system_properties`.")

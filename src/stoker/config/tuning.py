@@ -7,8 +7,9 @@ from typing import Any
 
 from stoker.config.kinds import POSITIVE
 from stoker.config.model_keys import read_model_keys
-from stoker.config.settings import Profile, Settings
+from stoker.config.settings import DECLARATIONS, Profile, Settings
 from stoker.domain.spec import TUNING_KEYS, Overrides, Registration, Tuning
+from stoker.domain.tasks import task_with
 
 _BUILT_IN_HANDLERS = {"image_classifier", "image_segmenter", "object_detector", "text_classifier"}
 # Processes use cores better than one process's threads do. But each takes memory, and a lone request needs threads.
@@ -42,6 +43,7 @@ def resolve_tuning(
 
     values = {
         **_defaults(settings, _is_built_in(handler, directory)),
+        **_of_task(settings, handler),
         **registration.timeouts,
         **in_models,
         **in_yaml,
@@ -91,6 +93,18 @@ def _is_built_in(handler: str, directory: Path | None) -> bool:
 def _defaults(settings: Settings, is_built_in: bool) -> dict[str, Any]:
     values = {field: getattr(settings, key.setting) for field, key in TUNING_KEYS.items() if key.setting}
     return values | {"idempotent": True} if is_built_in else values
+
+
+def _of_task(settings: Settings, handler: str) -> dict[str, Any]:
+    """What suits a model that has no code. A setting that the operator has changed comes before it."""
+    if not (task := task_with(handler)):
+        return {}
+
+    def is_changed(setting: str | None) -> bool:
+        return bool(setting and getattr(settings, setting) != DECLARATIONS[setting].defaults[settings.profile])
+
+    values = {"idempotent": True, **task.tuning}
+    return {f: value for f, value in values.items() if f in TUNING_KEYS and not is_changed(TUNING_KEYS[f].setting)}
 
 
 def _worker_range(default: int, sources: Mapping[str, Overrides], warnings: list[str]) -> tuple[int, int]:

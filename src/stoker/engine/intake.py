@@ -15,9 +15,12 @@ from stoker.config.tuning import resolve_tuning
 from stoker.domain.errors import BadArchive, DownloadFailed, InstallFailed, StokerError
 from stoker.domain.incident import Evidence, Fault, Kind, Phase
 from stoker.domain.spec import ModelSpec, Registration, Tuning
+from stoker.domain.tasks import CannotServe, task_with
 from stoker.engine.services import Services
 from stoker.store.environment import Environment, prepare_environment
+from stoker.store.hub import is_on_hub
 from stoker.store.models import ModelStore, Package
+from stoker.store.pretrained import require
 from stoker.store.scratch import remove_tree
 from stoker.store.stamps import every_stamp_in, stamps_in, stamps_of
 from stoker.store.targets import without_suffix
@@ -37,7 +40,8 @@ def presumed_name(registration: Registration) -> str:
     """For a model whose manifest has not been read."""
     if registration.name:
         return shown(registration.name)[:_LONGEST_NAME]  # it may be what was refused
-    return without_suffix(os.path.basename(shown(registration.url).partition("?")[0].rstrip("/")))[:_LONGEST_NAME]
+    location = registration.url.partition("@")[0] if is_on_hub(registration.url) else registration.url
+    return without_suffix(os.path.basename(shown(location).partition("?")[0].rstrip("/")))[:_LONGEST_NAME]
 
 
 class OpenModel:
@@ -188,7 +192,7 @@ class Intake:
         self._services.weights.repair()
 
     def _identify(self, registration: Registration, hollow: bool) -> Package:
-        package = self._store.open(registration, hollow)
+        package = self._store.open(registration, hollow, remote_code=self._services.settings.trust_remote_code)
         if registration.version not in (None, package.version):
             package.discard()
             raise BadArchive(
@@ -223,6 +227,15 @@ class Intake:
             else:
                 environment = prepare_environment(package, tuning, services.scratch, install=installs)
             on_failure.callback(environment.discard)
+            model_yaml = package.model_yaml
+            if task := task_with(package.handler):
+                if environment.python == sys.executable and not environment.import_paths and not is_hollow:
+                    require(task.libraries, name)
+                if not is_quiet:
+                    log.info("%s %s is served by Stoker's own handler for %s", name, version, task.name)
+                # Only the operator can allow remote code, so whatever the model's own YAML says of it is replaced.
+                model_yaml = {"truncate": settings.truncate_texts, **model_yaml}
+                model_yaml["trustRemoteCode"] = settings.trust_remote_code
             spec = ModelSpec(
                 name,
                 version,
@@ -230,7 +243,7 @@ class Intake:
                 package.runtime,
                 directory,
                 package.manifest,
-                package.model_yaml,
+                model_yaml,
                 replace(registration, origin=package.origin),
                 environment.python,
                 sum(size for _, size in stamps_in(directory).values()),
@@ -261,6 +274,8 @@ class Intake:
 
 def fault_of(error: StokerError, registration: Registration, name: str, version: str) -> Fault:
     facts = {"url": shown(registration.url), "error": error.cause or error.message}
+    if isinstance(error, CannotServe):
+        facts |= {"error": error.message, "fix": error.cause}
     if isinstance(error, InstallFailed):
         return Fault(Kind.INSTALL_FAILED, name, version, Phase.INSTALL, Evidence(output=error.output, facts=facts))
     return Fault(Kind.BAD_ARCHIVE, name, version, Phase.UNPACK, Evidence(facts=facts))

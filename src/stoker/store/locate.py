@@ -46,6 +46,9 @@ class Locator:
         self._paths_are_in_store = paths_are_in_store
         self._copies = Copies(scratch)
 
+    def allows(self, url: str) -> bool:
+        return url in self._allowed
+
     def fetch(self, url: str, *, sign: bool, at_startup: bool = False, keep: bool = True) -> Fetched:
         """With `keep`, a download is saved in the store."""
         refuse_relative(url)

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from stoker.domain.errors import BadArchive
+from stoker.domain.tasks import CannotServe, task_with
 from stoker.store.documents import Unreadable, read_json
 from stoker.store.pack import MODEL_MANIFEST
+from stoker.store.pretrained import MODEL_FILES, is_pretrained, model_files, task_of
 
 _WEIGHTS = (".pt", ".pth", ".onnx")
 _STATE_DICTS = (".bin", ".safetensors")  # these are of use only with a model class
@@ -51,12 +53,13 @@ def infer_model(folder: Path, handler: str | None = None, weights: Path | None =
     Of several weights files none is named. A handler may load them itself, and BaseHandler refuses if nothing does.
     """
     files = sorted(entry.name for entry in folder.iterdir() if entry.is_file() and not entry.name.startswith("."))
-    model = {"handler": handler or _find_handler(folder, files)}
-    has_class = "model.py" in files and model["handler"].partition(":")[0] not in ("model.py", "model")
-    if weights is None and len(candidates := weights_files(folder, has_class=has_class)) == 1:
-        model["serializedFile"], weights = candidates[0], folder / candidates[0]
-    if has_class and (weights is None or _is_state_dict(weights)):
-        model["modelFile"] = "model.py"
+    model = {"handler": handler} if handler else _find_task(folder) or {"handler": _find_handler(folder, files)}
+    if not task_with(model["handler"]):
+        has_class = "model.py" in files and model["handler"].partition(":")[0] not in ("model.py", "model")
+        if weights is None and len(candidates := weights_files(folder, has_class=has_class)) == 1:
+            model["serializedFile"], weights = candidates[0], folder / candidates[0]
+        if has_class and (weights is None or _is_state_dict(weights)):
+            model["modelFile"] = "model.py"
     configs = [name for name in files if name.replace("_", "-") in ("model-config.yaml", "model-config.yml")]
     if len(configs) > 1:
         raise BadArchive(
@@ -84,6 +87,23 @@ def _could_be_weights(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         return path.name != "training_args.bin" and file.read(2) in (b"PK", b"\x80\x02")
+
+
+def model_in_file(file: Path) -> dict[str, str]:
+    """The `model` part of a manifest for an ONNX or joblib file."""
+    return {"handler": MODEL_FILES[file.suffix].handler, "serializedFile": file.name}
+
+
+def _find_task(folder: Path) -> dict[str, str] | None:
+    """None if the folder has a handler of its own, or nothing that can do without one."""
+    if is_pretrained(folder):
+        return {"handler": task_of(folder, str(folder)).handler}
+    found = model_files(folder)
+    if len(found) > 1:
+        raise CannotServe(
+            f"The model in {folder} could be any of {', '.join(file.name for file in found)}.", "Name the file itself."
+        )
+    return model_in_file(found[0]) if found else None
 
 
 def _find_handler(folder: Path, files: list[str]) -> str:

@@ -11,15 +11,18 @@ from typing import Any
 from stoker.config import sagemaker
 from stoker.domain.errors import BadArchive, BadRequest
 from stoker.domain.spec import Origin, Registration
+from stoker.domain.tasks import task_with
 from stoker.store.documents import Unreadable, read_text, read_yaml
 from stoker.store.download import file_name
+from stoker.store.hub import fetch_model, is_on_hub
 from stoker.store.locate import Fetched, Locator
-from stoker.store.manifest import infer_model, read_manifest
+from stoker.store.manifest import infer_model, model_in_file, read_manifest
 from stoker.store.pack import MODEL_MANIFEST
+from stoker.store.pretrained import MODEL_FILES
 from stoker.store.scratch import Scratch, remove_tree
 from stoker.store.targets import split_function, without_suffix
 from stoker.store.unpack import unpack
-from stoker.store.urls import is_path_segment, is_url, shown
+from stoker.store.urls import is_path_segment, is_url, not_allowed, shown
 
 _UNSUPPORTED_RUNTIMES = {
     "lsp": "TorchServe's C++ backend (runtime LSP) is not supported. Pack the model with a Python handler.",
@@ -74,10 +77,15 @@ class ModelStore:
         """The file or folder at a URL, or of that name in the store. With `keep`, a download is saved in the store."""
         return self._locator.fetch(url, sign=s3_sse_kms, keep=keep)
 
-    def open(self, registration: Registration, hollow: bool = False) -> Package:
-        """With `hollow`, an archive's large files stay empty: the package describes the model, and cannot run it."""
+    def open(self, registration: Registration, hollow: bool = False, *, remote_code: bool = False) -> Package:
+        """With `hollow`, an archive's large files stay empty: the package describes the model, and cannot run it.
+
+        With `remote_code`, a model on the Hub comes with its Python files.
+        """
         if registration.runtime:
             _runtime(registration.runtime, BadRequest)  # before a download that may take minutes
+        if is_on_hub(registration.url):
+            return self._open_from_hub(registration, remote_code)
         url, function, sign = registration.url, "", registration.s3_sse_kms
         if registration.from_command_line:
             url, function = split_function(url)
@@ -98,17 +106,13 @@ class ModelStore:
             except OSError as error:
                 raise BadArchive("Invalid model archive.", f"{path} cannot be read: {error.strerror}.") from None
             discard = cleanup.pop_all().close
-            archive = (
-                path
-                if directory.is_relative_to(self._scratch.path) and path.is_file() and path.suffix != ".py"
-                else None
-            )
+            is_unpacked = directory.is_relative_to(self._scratch.path) and path.is_file() and directory != path.parent
             return Package(
                 directory,
                 manifest,
                 **fields,
                 origin=fetched.origin,
-                archive=archive,
+                archive=path if is_unpacked else None,
                 discard=discard,
                 adopt=fetched.adopt,
             )
@@ -118,6 +122,23 @@ class ModelStore:
         if origin and origin.sha256 and (copy := self._locator.find_copy(origin)):
             copy.adopt()
             copy.discard()
+
+    def _open_from_hub(self, registration: Registration, remote_code: bool) -> Package:
+        """Its origin names the commit, so that a restart brings back the same weights when the branch has moved on."""
+        url = registration.url
+        # A snapshot has the address with its commit, which the operator's patterns need not foresee.
+        spellings = [url, re.sub(r"@[0-9a-f]{40}$", "", url)] if registration.at_startup else [url]
+        if not (registration.from_command_line or any(map(self._locator.allows, spellings))):
+            raise not_allowed(url, "The setting allowed_urls lists the URLs that models may come from.")
+        if registration.handler and not task_with(registration.handler):
+            raise BadRequest("A model on the Hub takes no handler.", "Its own files say what its task is.")
+        location = registration.origin.location if registration.origin else url
+        model = fetch_model(location, self._scratch, registration.handler, with_code=remote_code)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(remove_tree, model.folder)
+            manifest = _manifest_for(model.id, model.manifest)
+            fields = self._describe(Path(model.id), model.folder, manifest, registration)
+            return Package(model.folder, manifest, **fields, origin=Origin(model.url), discard=cleanup.pop_all().close)
 
     def _contents(
         self, path: Path, function: str, registration: Registration, cleanup: contextlib.ExitStack, hollow: bool
@@ -132,6 +153,8 @@ class ModelStore:
         if registration.from_command_line and path.suffix == ".py":
             handler = f"{path.name}:{function}" if function else path.name
             return path.parent, _manifest_for(path.stem, {"handler": handler})
+        if registration.from_command_line and path.suffix in MODEL_FILES:
+            return path.parent, _manifest_for(path.stem, model_in_file(path))
         directory = unpack(path, self._scratch, max_size=self._max_unpacked_size, hollow=hollow)
         cleanup.callback(remove_tree, directory)
         return directory, read_manifest(directory)

@@ -7,23 +7,28 @@ from pathlib import Path
 
 from stoker.domain.errors import ConfigError
 from stoker.domain.spec import Registration
+from stoker.domain.tasks import TASKS
+from stoker.store.hub import is_on_hub, split_address
 from stoker.store.pack import MODEL_MANIFEST
+from stoker.store.pretrained import is_pretrained, model_files
 from stoker.store.urls import is_url, shown
 
 ARCHIVE_SUFFIXES = (".mar", ".tar.gz", ".tgz", ".model")
 _NOT_TARGETS = {
     ".properties": "Pass a config file with --config.",
     **dict.fromkeys(
-        (".pt", ".pth", ".onnx", ".safetensors"),
+        (".pt", ".pth", ".safetensors"),
         "Weights need a handler: put them in a folder with a handler.py, and name the folder.",
     ),
 }
 
 
-def expand_target(target: str) -> list[Registration]:
+def expand_target(target: str, task: str | None = None) -> list[Registration]:
     """`[NAME=]path-or-URL` as registrations: one, or one for each model of a store."""
     name, location = split_name(target)
     locations = [location]
+    if is_on_hub(location):
+        split_address(location)
     if not is_url(location):
         path = Path(os.path.expanduser(split_function(location)[0]))
         try:
@@ -37,7 +42,18 @@ def expand_target(target: str) -> list[Registration]:
             raise ConfigError(f"{shown(location)} is not a handler or an archive.", advice)
     if name and len(locations) > 1:
         raise ConfigError(f"{location} is a store of {len(locations)} models, which cannot all be called {name}.")
-    return [Registration(url, name=name, from_command_line=True, at_startup=True) for url in locations]
+    handler = handler_of_task(task, location)
+    return [Registration(url, name, handler, from_command_line=True, at_startup=True) for url in locations]
+
+
+def handler_of_task(task: str | None, location: str) -> str | None:
+    """What --task asks for."""
+    if task and not (is_on_hub(location) or is_pretrained(Path(os.path.expanduser(location)))):
+        raise ConfigError(
+            f"--task does not apply to {shown(location)}.",
+            "It is for a model on the Hub, or a folder that transformers saved and that has no handler.",
+        )
+    return TASKS[task].handler if task else None
 
 
 def split_name(target: str) -> tuple[str | None, str]:
@@ -78,13 +94,14 @@ def _models_in(folder: Path) -> list[Path]:
     # SentencePiece's files end in .model too.
     archives = [entry for entry in entries if entry.name.endswith(ARCHIVE_SUFFIXES) and _could_be_archive(entry)]
     has_code = any(entry.suffix == ".py" for entry in entries)
-    if has_code and not any(entry.suffix == ".mar" for entry in archives):
+    if (has_code or is_pretrained(folder)) and not any(entry.suffix == ".mar" for entry in archives):
         return []
     folders = [entry for entry in entries if entry.is_dir() and _is_model_folder(entry, lone_source=not has_code)]
-    if not archives and not folders:
+    if not archives and not folders and not model_files(folder):
         raise ConfigError(
             f"There is nothing to serve in {folder}.",
-            "It holds no handler (.py), no archive (.mar, .tar.gz, .model) and no folder with either.",
+            "It holds no handler (.py), no archive (.mar, .tar.gz, .model) and no folder with either. "
+            "Nor is it a model that needs no handler (config.json, .onnx, .joblib).",
         )
     return sorted(archives + folders)
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from stoker.tasks.source import ModelRefused, Source
+from stoker.tasks.source import Source
+from stoker.worker.apis.typed.entry import Unservable
 
-__all__ = ["ModelRefused", "Source", "load_model", "load_part"]
+__all__ = ["Source", "load_model", "load_part"]
 
 
 def load_model(auto_class: Any, source: Source) -> Any:
@@ -41,7 +42,7 @@ def load_sentence_model(model_class: Any, source: Source) -> Any:
         )
     if {"image", "audio", "video"} & set(model.modalities):
         # The library would take a client's text for the URL or path of a picture, and fetch it.
-        raise ModelRefused("The model takes more than text, which this task does not.", "Write a handler for it.")
+        raise Unservable("The model takes more than text, which this task does not.", "Write a handler for it.")
     if (inner := model.transformers_model) is not None:
         _refuse_empty_vocabulary(model.tokenizer)
         if os.path.isfile(os.path.join(source.folder, "config.json")):
@@ -63,7 +64,7 @@ def asking_for_trust() -> Iterator[None]:
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
-        raise ModelRefused(
+        raise Unservable(
             "The model needs Python code of its own, which Stoker runs only when asked to.",
             "Read that code, pin its revision, and add --trust-remote-code.",
         ) from None
@@ -72,7 +73,7 @@ def asking_for_trust() -> Iterator[None]:
 def _refuse_random(missing: Any) -> None:
     if names := sorted(missing):
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        raise ModelRefused(
+        raise Unservable(
             f"The model's files have no weights for {listed}, so its answers would be random.",
             "Serve a model that was trained for this task.",
         )
@@ -81,7 +82,7 @@ def _refuse_random(missing: Any) -> None:
 def _refuse_empty_vocabulary(tokenizer: Any) -> None:
     """Without its files, a tokenizer is made that reads every word as unknown."""
     if hasattr(tokenizer, "all_special_tokens") and len(tokenizer) <= len(tokenizer.all_special_tokens) + 2:
-        raise ModelRefused(
+        raise Unservable(
             "The model's folder has no vocabulary for its tokenizer.",
             "Save the tokenizer beside the weights, with tokenizer.save_pretrained(FOLDER).",
         )

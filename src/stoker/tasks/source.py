@@ -1,14 +1,8 @@
-"""What a task is told about its model, and how it refuses one."""
+"""What a task is told about its model, and how it tells the server the types that it has found there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-
-class ModelRefused(Exception):
-    """The model's files would give wrong answers, or none. An incident shows both sentences as they are."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(f"{' '.join(problem.split())}\n{fix}")
 
 
 @dataclass(frozen=True)
@@ -32,3 +26,13 @@ class Source:
             settings.get("trustRemoteCode") is True,
             settings.get("truncate") is True,
         )
+
+
+def with_types(method: Callable[[Any], Any], request_type: Any, reply_type: Any) -> Callable[..., Any]:
+    """To take the place of a `predict` whose types are known only once the model has loaded."""
+
+    def predict(request: Any) -> Any:
+        return method(request)
+
+    predict.__doc__, predict.__annotations__ = method.__doc__, {"request": request_type, "return": reply_type}
+    return predict

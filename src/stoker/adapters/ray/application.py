@@ -80,7 +80,7 @@ def packed_models(targets: Sequence[str], settings: Settings, replicas: int | No
         )
         packed: list[tuple[Planned, Path]] = []
         for registration in (each for target in targets for each in expand_target(target)):
-            package = store.open(registration)
+            package = store.open(registration, remote_code=settings.trust_remote_code)
             versions = [planned.version for planned, _ in packed if planned.name == package.name]
             if package.version in versions:
                 raise AlreadyRegistered(package.name, package.version)

@@ -8,6 +8,7 @@ import ray
 
 from stoker.store.models import Package
 from stoker.store.pack import Contents, pack
+from stoker.store.pretrained import MODEL_FILES, external_data
 from stoker.store.targets import split_function
 
 _PIECE = 16 << 20  # so that no archive has to fit in memory, or in Ray's object store
@@ -16,10 +17,11 @@ _PIECE = 16 << 20  # so that no archive has to fit in memory, or in Ray's object
 def as_one_file(package: Package, location: str, folder: Path) -> Path:
     """The archive itself if it is on this disk, or else one that is made in `folder`."""
     source, contents = Path(split_function(location)[0]).expanduser(), Contents()
-    if source.is_file() and source.suffix != ".py":
+    if source.is_file() and source.suffix not in (".py", *MODEL_FILES):
         return source
     if source.is_file():
-        contents.add_file(source)  # the folder that it is in could be anything
+        for file in (source, *external_data(source)):  # the folder that it is in could be anything
+            contents.add_file(file)
     else:
         contents.add_folder(package.directory)
     manifest = package.manifest or {"model": {"modelName": package.name, "handler": package.handler}}

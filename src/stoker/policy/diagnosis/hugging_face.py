@@ -9,12 +9,6 @@ _PACK = "Pack the model's files, tokenizer included, and load them from {model_d
 
 RULES = [
     Rule(
-        "model_refused",
-        errors=[r"ModelRefused: (?P<problem>[^\n]+)\n(?P<fix>[^\n]+)"],
-        cause=["{problem}"],
-        advice=["{fix}"],
-    ),
-    Rule(
         "gated_model",
         errors=[r"trying to access a gated repo", r"GatedRepoError"],
         cause=[
