@@ -18,8 +18,8 @@ REQUIREMENTS = {
     "litserve": ("litserve==0.2.19", "python-multipart"),
     # Its libraries are held at releases of its own time, and it gets its own copy of our torch.
     "infinity": (
-        *("infinity-emb[server,torch,optimum,logging]==0.0.77", "ctranslate2", "torch==2.13.0", "pyarrow<22"),
-        *("transformers<4.49", "sentence-transformers<4", "optimum<2", "click<8.2"),
+        *("infinity-emb[server,torch,optimum,logging]==0.0.77", "ctranslate2==4.6.0", "torch==2.13.0", "pyarrow<22"),
+        *("transformers<4.49", "sentence-transformers<4", "optimum==1.24.0", "click<8.2"),
     ),
 }
 
