@@ -60,7 +60,7 @@ async def _as_served(
         if worker.takes_calls:  # a model may load its weights on its first request
             taken = [resources.memory_taken(model), resources.workers_that_fit(harness, model)]
         findings += [*taken, gpu]
-        findings += [_answer(sample, outcome, harness.settings) for sample, outcome in answers]
+        findings += [_answer(sample, outcome, harness.tuning.max_request_size) for sample, outcome in answers]
         size, uses_torch = harness.governor.size_of(worker), soundness.has_torch(worker.pid)
         if not samples:
             findings.append(Finding("answer", "skip", "Pass --input FILE to check answers, leaks, batches and forks."))
@@ -82,7 +82,7 @@ async def _as_served(
     return variants.Baseline(answers, repeated.is_steady, seconds, size, uses_torch)
 
 
-def _answer(sample: Sample, outcome: Outcome, settings: Settings) -> Finding:
+def _answer(sample: Sample, outcome: Outcome, limit: int) -> Finding:
     data = {"input": sample.name, "content_type": sample.media_type, "seconds": outcome.seconds}
     if not outcome.failure:
         data |= {"status": outcome.status, **as_json_fields(outcome.body)}
@@ -91,8 +91,8 @@ def _answer(sample: Sample, outcome: Outcome, settings: Settings) -> Finding:
         return Finding(
             "answer", "fail", f"{sample.name}, as {sample.media_type}, fails.{reason}", data, outcome.incident
         )
-    if len(sample.content) > settings.max_request_size:
-        text = f"{sample.name} is larger than max_request_size ({settings.max_request_size}), so a server refuses it."
+    if len(sample.content) > limit:
+        text = f"{sample.name} is larger than max_request_size ({limit}), so a server refuses it."
         return Finding("answer", "fail", text, data)
     return Finding("answer", "ok", f"{sample.name} gives:\n{outcome}", data)
 

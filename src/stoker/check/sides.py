@@ -85,7 +85,7 @@ class LocalSide:
                     self.memory = Memory(size, "one worker")
 
     async def _ask(self, harness: Harness, request: Input) -> Outcome:
-        limit = self._settings.max_request_size
+        limit = harness.tuning.max_request_size
         try:
             if isinstance(request, Sample) and len(request.content) > limit:
                 raise too_large(limit)

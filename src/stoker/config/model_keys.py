@@ -43,6 +43,7 @@ _KINDS: dict[KindName, Kind] = {
     "positive": kinds.POSITIVE,
     "seconds": kinds.SECONDS,
     "seconds_or_zero": kinds.SECONDS_OR_ZERO,
+    "size": kinds.SIZE,
     "text": kinds.TEXT,
 }
 

@@ -3,6 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING, Protocol
 
+from stoker.domain.limits import SizeLimits
 from stoker.domain.status import Health, ModelStatus
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ class Backend(Protocol):
     """
 
     settings: "Settings"
+    limits: SizeLimits
     started: asyncio.Event  # set once the models named at start are known
 
     def health(self) -> Health: ...

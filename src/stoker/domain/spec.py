@@ -13,7 +13,7 @@ Overrides = Mapping[str, Any]
 
 KindName = Literal[
     "boolean", "count", "delay", "files", "gpus", "mapping", "memory", "milliseconds", "positive", "seconds",
-    "seconds_or_zero", "text",
+    "seconds_or_zero", "size", "text",
 ]  # fmt: skip
 
 
@@ -165,6 +165,12 @@ class Tuning:
     )
     max_worker_memory: int = _key(
         0, "maxWorkerMemory", "memory", "Replace a worker that grows past this.", setting="max_worker_memory", ours=True
+    )
+    max_request_size: int = _key(
+        6553500, "maxRequestSize", "size", "Its largest request.", setting="max_request_size", ours=True
+    )
+    max_response_size: int = _key(
+        6553500, "maxResponseSize", "size", "Its largest reply.", setting="max_response_size", ours=True
     )
     warmup: tuple[str, ...] = _key(
         (), "warmup", "files", "Files in the model's folder. Each worker answers them before it is ready.", ours=True

@@ -21,6 +21,7 @@ from stoker.domain.errors import (
     WorkersFailed,
 )
 from stoker.domain.incident import Incident
+from stoker.domain.limits import SizeLimits
 from stoker.domain.policies import Policies
 from stoker.domain.spec import ModelSpec, Registration, SavedModel, Tuning
 from stoker.domain.status import Health, ModelState, ModelStatus
@@ -97,7 +98,8 @@ class Engine:
         # Set once the models named at start are open, or some are so slow that listings should not wait for them.
         self.started = asyncio.Event()
         self.is_draining = False
-        self._registry = Registry()
+        self.limits = SizeLimits(settings.max_request_size, settings.max_response_size)
+        self._registry = Registry(self.limits)
         self._tasks = Tasks()
         self._closings: set[asyncio.Task[None]] = set()
         self._running: set[Model] = set()  # with those that are unregistered and still finish their calls

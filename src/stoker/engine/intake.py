@@ -220,7 +220,7 @@ class Intake:
             )
             for warning in () if is_quiet else warnings:
                 log.warning("%s %s: %s", name, version, warning)
-            warmup = () if is_hollow else read_samples(directory, tuning.warmup, settings.max_request_size)
+            warmup = () if is_hollow else read_samples(directory, tuning.warmup, tuning.max_request_size)
             installs = settings.install_py_dep_per_model
             if is_hollow:
                 environment = Environment(sys.executable)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stoker.domain.errors import AlreadyRegistered, DefaultVersionInUse, ModelNotFound, VersionNotFound
 from stoker.domain.incident import Incident
+from stoker.domain.limits import SizeLimits
 from stoker.domain.spec import Registration, SavedModel, hub_id_of
 from stoker.domain.status import ModelState
 from stoker.engine.intake import presumed_name
@@ -44,7 +45,8 @@ class Entry:
 class Registry:
     """Owns the wanted state. Snapshots are written from it, and readiness is a function of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: SizeLimits) -> None:
+        self._limits = limits
         self._entries: dict[str, list[Entry]] = {}  # by name, in the order in which they were wanted
         self._defaults: dict[str, Entry] = {}
         self._chosen: set[str] = set()  # the names whose default somebody picked, so that order no longer decides
@@ -233,6 +235,7 @@ class Registry:
         entries = self._entries.get(name, [])
         if entries and name not in self._chosen:
             self._defaults[name] = entries[0]
+        self._limits.note(name, ((e.version, self.is_default(e), e.model.tuning) for e in entries if e.model))
         saved = []
         for entry in entries:
             # While a repair may still be refused, what it repairs is what is wanted.

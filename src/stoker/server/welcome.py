@@ -1,9 +1,12 @@
 """What `stoker serve` shows while models load, and once they have."""
 
 import asyncio
+import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from time import monotonic
+from typing import Any
 from urllib.parse import quote
 
 from stoker.adapters.tokens import Keys
@@ -33,6 +36,8 @@ async def welcome(engine: Engine, telemetry: Telemetry, keys: Keys | None) -> No
     if ready:
         lines = [f"  {_curl(model, engine.settings, keys)}" for model in ready[:_MOST_CURL_LINES]]
         count = f"{len(ready)} of {len(models)} models ready" if len(ready) < len(models) else "Ready"
+        if any(model.spec.schema for model in ready) and engine.settings.inference_address.scheme != "unix":
+            lines += ["", f"Or open {_base_url(engine.settings)}/docs"]
         telemetry.say("\n".join(["", f"{count}. Try:", "", *lines, ""]))
 
 
@@ -45,20 +50,36 @@ def _loading(engine: Engine) -> list[str]:
     return [progress(model) for model in engine.describe_all() if model.state is ModelState.LOADING or model.loading]
 
 
+def _base_url(settings: Settings) -> str:
+    address = settings.inference_address
+    return str(replace(address, host="127.0.0.1") if address.host in ("0.0.0.0", "::") else address)
+
+
+def _body_for(schema: Mapping[str, Any]) -> list[str]:
+    """curl's words for a request that fits a typed handler's schema, or else for a guess."""
+    if "input" not in schema or "example" in schema:
+        return ["-H", "Content-Type: application/json", "-d", json.dumps(schema.get("example", {"text": "Hello"}))]
+    if schema["inputTypes"][0] != "multipart/form-data":
+        return ["-T", "FILE"]
+    fields, words = schema["input"].get("properties", {}), []
+    for name in schema["input"].get("required") or list(fields)[:1]:
+        words += ["-F", f"{name}=@FILE" if '"binary"' in json.dumps(fields.get(name)) else f"{name}=VALUE"]
+    return words
+
+
 def _curl(model: ModelStatus, settings: Settings, keys: Keys | None) -> str:
     address = settings.inference_address
     path = f"/predictions/{quote(model.spec.name)}"
     if address.scheme == "unix":
         words = ["curl", "--unix-socket", address.path, f"http://localhost{path}"]
     else:
-        reachable = replace(address, host="127.0.0.1") if address.host in ("0.0.0.0", "::") else address
-        words = ["curl", f"{reachable}{path}"]
+        words = ["curl", _base_url(settings) + path]
     samples = sorted(path for path in model.spec.directory.glob("sample*.*") if path.suffix != ".py")
     if samples:
         media_type = _SAMPLE_TYPES.get(samples[0].suffix, "application/octet-stream")
         words += ["-H", f"Content-Type: {media_type}", "--data-binary", f"@{samples[0]}"]
     else:
-        words += ["-H", "Content-Type: application/json", "-d", '{"text": "Hello"}']
+        words += _body_for(model.spec.schema or {})
     key = ' -H "Authorization: Bearer $KEY"' if keys else ""
     return (
         shlex.join(words) + key + (f"  # KEY is the inference key, from {keys.path.name} or your own" if keys else "")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from starlette.types import Receive
 
-from stoker.adapters.errors import bad_token, too_large
+from stoker.adapters.errors import bad_token, check_size, too_large
 from stoker.adapters.http.inputs import as_inflated, form_fields, read_body, split_body
 from stoker.adapters.http.targets import Target, implied_model
 from stoker.adapters.openai import named_model
@@ -22,10 +22,10 @@ def without_describe(headers: list[Header]) -> list[Header]:
 
 
 async def read_inputs(
-    receive: Receive, fields: dict[bytes, bytes], headers: list[Header], settings: Settings
+    receive: Receive, fields: dict[bytes, bytes], headers: list[Header], limit: int, settings: Settings
 ) -> tuple[list[Header], list[Input]]:
     """A request's inputs, and its headers as they fit them. `fields` are the same headers, by lower-case name."""
-    body = await read_body(receive, fields, settings.max_request_size)
+    body = await read_body(receive, fields, limit)
     media_type, encoding = fields.get(b"content-type", b"").decode("latin-1"), fields.get(b"content-encoding", b"")
     inputs = await split_body(body, media_type, encoding, settings.decode_input_request)
     return as_inflated(headers, body) if encoding else headers, inputs
@@ -36,14 +36,18 @@ class CallReader:
 
     def __init__(self, backend: Backend, keys: Keys | None) -> None:
         self._backend, self._keys = backend, keys
-        self._limit = backend.settings.max_request_size
+        self._limits, self._usual_limit = backend.limits, backend.limits.usual.request
 
-    def check_head(self, fields: Mapping[bytes, bytes]) -> None:
-        """Raises for a request whose body need not be read."""
+    def check_head(self, fields: Mapping[bytes, bytes], target: Target) -> int:
+        """Gives the size that the body may have. Raises for a request whose body need not be read."""
         if self._keys and not self._keys.allows("inference", fields.get(b"authorization")):
             raise bad_token()
-        if float(fields.get(b"content-length", 0)) > self._limit:  # int refuses thousands of leading zeros
-            raise too_large(self._limit)
+        limit, limits = self._usual_limit, self._limits
+        if limits.own:
+            limit = limits.of(target.model, target.version).request if target.model else limits.largest_request
+        if float(fields.get(b"content-length", 0)) > limit:  # int refuses thousands of leading zeros
+            raise too_large(limit)
+        return limit
 
     def call(
         self,
@@ -66,5 +70,8 @@ class CallReader:
     def _model_of(self, target: Target, from_query: list[Input], inputs: list[Input]) -> str:
         """For a path that names none."""
         if target.route:
-            return named_model(self._backend, target.route, inputs)
-        return implied_model(self._backend.startup_models(), from_query, inputs)
+            model = named_model(self._backend, target.route, inputs)
+        else:
+            model = implied_model(self._backend.startup_models(), from_query, inputs)
+        check_size(inputs, self._limits.of(model, None).request)
+        return model

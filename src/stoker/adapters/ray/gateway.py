@@ -92,8 +92,8 @@ class Gateway:
     async def _read_call(self, target: Target, request: Request) -> Call:
         scope = request.scope
         fields = dict(scope["headers"])
-        self._reader.check_head(fields)
-        lower, inputs = await read_inputs(request.receive, fields, list(scope["headers"]), self._settings)
+        limit = self._reader.check_head(fields, target)
+        lower, inputs = await read_inputs(request.receive, fields, list(scope["headers"]), limit, self._settings)
         # Ray's proxy has lost the client's spelling, and handlers look headers up by theirs.
         spelt = [*lower, *((name.title(), value) for name, value in lower)]
         return self._reader.call(next(self._ids), target, scope["query_string"], fields, spelt, inputs)

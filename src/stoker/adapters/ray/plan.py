@@ -57,9 +57,9 @@ class Planned:
             return scaling.get("min_replicas", 1), scaling.get("max_replicas", 1)
         return self.options["num_replicas"], self.options["num_replicas"]
 
-    def status(self, state: ModelState) -> ModelStatus:
+    def status(self, state: ModelState, schema: Mapping[str, Any] | None = None) -> ModelStatus:
         """As far as it can be told without asking a replica."""
-        spec = ModelSpec(self.name, self.version, "", "python", Path(), None, {}, self.registration, "")
+        spec = ModelSpec(self.name, self.version, "", "python", Path(), None, {}, self.registration, "", schema=schema)
         return ModelStatus(spec, self.tuning, state, self.is_default, bool(self.gpus), [], 0, {}, {}, [])
 
 

@@ -38,6 +38,7 @@ class DeploymentState:
 
     state: ModelState
     failure: Incident | None = None
+    schema: Json | None = None  # of a typed handler, while a replica serves
 
 
 @dataclass
@@ -93,7 +94,8 @@ class ReplicaTable:
         states, failed = [report.state for report in self.reports(planned, now)], self._failures.get(planned.archive_id)
         failure = failed.report.failure if failed else None
         if ModelState.READY in states:
-            return DeploymentState(ModelState.READY, failure)
+            serving = [each.description for each in self.reports(planned, now) if each.state is ModelState.READY]
+            return DeploymentState(ModelState.READY, failure, (serving[-1] or {}).get("schema"))
         # Only a request wakes a model that has been scaled to nothing, so those cannot be refused for ever.
         if failed and (planned.replica_range[0] or now - failed.heard_at < FAILED_MODEL_DELAY):
             return DeploymentState(ModelState.FAILED, failure)

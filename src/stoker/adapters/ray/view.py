@@ -8,6 +8,7 @@ from stoker.adapters.ray.replica_table import DeploymentState
 from stoker.config.settings import Settings
 from stoker.domain.backend import Backend
 from stoker.domain.errors import ModelNotFound, VersionNotFound
+from stoker.domain.limits import SizeLimits
 from stoker.domain.status import Health, ModelState, ModelStatus
 
 _HEALTH = {ModelState.READY: Health.READY, ModelState.IDLE: Health.READY, ModelState.FAILED: Health.FAILED}
@@ -19,6 +20,9 @@ class ClusterView(Backend):
     def __init__(self, plan: Sequence[Planned], settings: Settings) -> None:
         self.plan, self.settings = plan, settings
         self.states: Mapping[str, DeploymentState] = {}  # by deployment
+        self.limits = SizeLimits(settings.max_request_size, settings.max_response_size)
+        for name in self.startup_models():
+            self.limits.note(name, ((each.version, each.is_default, each.tuning) for each in self._versions(name)))
         self.started = asyncio.Event()
         self.started.set()
 
@@ -49,7 +53,8 @@ class ClusterView(Backend):
 
     def describe(self, name: str, version: str | None = None) -> ModelStatus:
         planned = self.find(name, version)
-        return planned.status(self.state_of(planned).state)
+        deployment = self.state_of(planned)
+        return planned.status(deployment.state, deployment.schema)
 
     def describe_versions(self, name: str) -> list[ModelStatus]:
         return [self.describe(name, planned.version) for planned in self._versions(name)]

@@ -51,7 +51,7 @@ def load_order(spec: ModelSpec, tuning: Tuning, services: Services, gpu_id: int 
         limit_max_image_pixels=settings.limit_max_image_pixels,
         decode_input=settings.decode_input_request,
         minds_json=services.policies.minds_json,
-        max_response_size=settings.max_response_size,
+        max_response_size=tuning.max_response_size,
         concurrent=tuning.async_communication,
         continuous=tuning.continuous_batching,
         works_ahead=may_work_ahead(tuning),

@@ -97,7 +97,7 @@ RULES = {
             "response_too_large",
             outlook=Outlook.THIS_REQUEST,
             cause=["The reply is larger than max_response_size.", "It has {size} bytes.", "The limit is {limit}."],
-            advice=["Raise max_response_size, or return less."],
+            advice=["Raise max_response_size, or maxResponseSize in the model's YAML, or return less."],
         )
     ],
     Kind.BAD_ARCHIVE: [

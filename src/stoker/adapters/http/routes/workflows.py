@@ -81,7 +81,8 @@ def _inference_routes(workflows: Workflows, keys: Keys | None) -> list[Route]:
     async def predict(request: Request) -> Response:
         """Run a workflow."""
         scope, name = request.scope, request.path_params["workflow_name"]
-        headers, inputs = await read_inputs(request.receive, dict(scope["headers"]), scope[SPELT_HEADERS], settings)
+        fields, limit = dict(scope["headers"]), settings.max_request_size
+        headers, inputs = await read_inputs(request.receive, fields, scope[SPELT_HEADERS], limit, settings)
         try:
             with _in_torchserves_words():
                 replies = await unless_client_leaves(
