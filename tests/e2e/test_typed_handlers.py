@@ -7,12 +7,14 @@ from functools import partial
 import grpc
 import numpy
 import pytest
+import schemathesis
 import tritonclient.grpc
 import tritonclient.http
 from harness import together, wait_for
 from PIL import Image
 
-from support.grpc_client import INFERENCE, call, channel, failure
+from support.browser import chromium
+from support.grpc_client import INFERENCE, OPEN_INFERENCE, call, channel, failure
 from support.server import Stoker
 
 CHURN = '''
@@ -69,9 +71,9 @@ def server():
     with Stoker() as server:
         server.add("churn", CHURN, {"scale": 100, "preloadModel": True})
         server.add("batched", CHURN, {"scale": 100, "batchSize": 4, "maxBatchDelay": 80_000})
-        server.add("words", WORDS)
+        server.add("words", WORDS, {"maxRequestSize": 500})
         server.add("concurrent", WORDS, {"asyncCommunication": True})
-        server.add("media", MEDIA)
+        server.add("media", MEDIA, {"maxRequestSize": "8MB", "maxResponseSize": 2000})
         server.start("churn", "batched", "words", "concurrent", "media", ts_open_inference_protocol="true")
         server.wait_healthy()
         yield server
@@ -127,7 +129,7 @@ def test_grpc_takes_a_body_or_fields_and_streams(server):
         refused = failure(over, INFERENCE, "Predictions", model_name="churn", input={"age": b"2"})
         assert refused.code() is grpc.StatusCode.INVALID_ARGUMENT and refused.details().startswith("age: ")
         pieces = call(over, INFERENCE, "StreamPredictions", model_name="words", input={"count": b"2"})
-        assert b"".join(piece.prediction for piece in pieces) == b"0 1 "
+        assert [piece.prediction for piece in pieces] == [b"0 ", b"1 "]
 
 
 def test_kserves_first_protocol_needs_no_envelope(server):
@@ -148,3 +150,70 @@ def test_tritons_clients_get_outputs_in_their_shapes(server, form):
     with library.InferenceServerClient(f"127.0.0.1:{port}") as client:
         result = client.infer("media", [tensor], outputs=[library.InferRequestedOutput("y", **binary)])
     assert result.as_numpy("y").dtype == x.dtype and result.as_numpy("y").tolist() == x.T.tolist()
+
+
+def test_kserves_metadata_has_the_tensors_and_bytes_need_not_be_text(server):
+    metadata = server.inference.get("/v2/models/churn").json()
+    assert metadata["inputs"] == [{"name": "age", "datatype": "INT64", "shape": [1]}]
+    assert [(each["name"], each["datatype"]) for each in metadata["outputs"]] == [("risk", "FP64"), ("batch", "INT64")]
+    Image.new("RGB", (3, 2)).save(file := io.BytesIO(), "PNG")
+    picture = {"name": "picture", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [file.getvalue()]}}
+    with channel(server.grpc_inference_port) as over:
+        reply = call(over, OPEN_INFERENCE, "ModelInfer", model_name="media", inputs=[picture])
+    assert Image.open(io.BytesIO(reply.outputs[0].contents.bytes_contents[0])).size == (2, 3)
+
+
+def test_each_model_has_its_own_limits(server):
+    def status(path, size, body):
+        padded = json.dumps(body).encode().ljust(size)
+        sizes = [padded, iter([padded])]  # with a length, and in chunks
+        return {server.inference.post(path, data=data).status_code for data in sizes}
+
+    for path in ("/predictions/{}", "/predictions/{}/1.0", "/invocations?model_name={}"):
+        assert status(path.format("media"), 7_000_000, {"x": [1]}) == {200}
+        assert status(path.format("churn"), 7_000_000, {"age": 20}) == {413}
+        assert status(path.format("words"), 500, {"count": 1}) == {200}
+        assert status(path.format("words"), 600, {"count": 1}) == {413}
+    with channel(server.grpc_inference_port) as over:
+        refused = failure(over, INFERENCE, "Predictions", model_name="words", input={"count": b"1".ljust(600)})
+    assert "500 bytes" in refused.details()
+    assert server.predict("media", json={"x": [1] * 1000}).status_code == 500
+    assert "The limit is 2000" in server.incidents("media")[0]["cause"]
+
+
+def test_the_openapi_document_is_valid_and_its_examples_get_the_replies_that_it_describes(server):
+    document = server.inference.get("/openapi.json").json()
+    schema = schemathesis.openapi.from_dict(document)
+    schema.validate()
+    content = document["paths"]["/predictions/churn"]["post"]["requestBody"]["content"]["application/json"]
+    assert content["schema"]["properties"]["age"]["minimum"] == 18
+    for body, status in [(content["example"], 200), ({}, 422)]:
+        reply = server.predict("churn", json=body)
+        assert reply.status_code == status
+        schema["/predictions/churn"]["POST"].validate_response(reply)
+    streamed = document["paths"]["/predictions/words"]["post"]["responses"]["200"]["content"]
+    assert [*streamed] == ["text/plain", "text/event-stream"]
+
+
+def test_the_docs_page_asks_for_the_key_and_then_tries_a_model():
+    with Stoker() as server, chromium() as browser:
+
+        def element(selector):
+            return wait_for(lambda: browser.find_elements("css selector", selector), selector)[0]
+
+        server.add("churn", CHURN, {"scale": 100})
+        server.start(flags=("--models", "churn.mar"))
+        key = json.loads(server.read("key_file.json"))["inference"]["key"]
+        keyed = partial(server.inference.get, "/openapi.json", headers={"Authorization": f"Bearer {key}"})
+        wait_for(lambda: "Customer" in keyed().text, "the model to load")
+        assert "churn" not in server.inference.get("/openapi.json").text
+        assert server.inference.get("/openapi.json", headers={"Authorization": "Bearer a"}).status_code == 400
+        browser.get(f"{server.inference.url}/docs/")
+        element("button.authorize").click()
+        element(".modal-ux input").send_keys(key)
+        element(".modal-ux button.authorize").click()
+        element(".modal-ux .btn-done").click()
+        element("#operations-Models-predict_churn .opblock-summary-control").click()
+        element("button.execute").click()
+        assert '"risk": 0.41' in element(".live-responses-table .highlight-code").text
+        assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]

@@ -22,13 +22,23 @@ def is_model_ready(backend: Backend, name: str, version: str | None) -> bool:
         return False  # it may be a start-up model whose turn has not come
 
 
+def is_typed(backend: Backend, name: str, version: str | None) -> bool:
+    """False also until a worker of the model has loaded."""
+    try:
+        return backend.describe(name, version).spec.schema is not None
+    except (ModelNotFound, VersionNotFound):
+        return False
+
+
 def server_metadata() -> dict[str, Any]:
     # Clients that were written for TorchServe may match on its name.
     return {"name": "Torchserve", "version": __version__, "extensions": ["binary_tensor_data"]}
 
 
 def model_metadata(backend: Backend, name: str, version: str | None) -> dict[str, Any]:
-    """Handlers do not declare their tensors."""
+    """Only a typed handler declares its tensors."""
     models = [backend.describe(name, version)] if version else backend.describe_versions(name)
     versions = [model.spec.version for model in models]
-    return {"name": name, "versions": versions, "platform": "", "inputs": [], "outputs": []}
+    shown = next((model for model in models if model.is_default), models[0])
+    tensors = (shown.spec.schema or {}).get("tensors", {"inputs": [], "outputs": []})
+    return {"name": name, "versions": versions, "platform": "", **tensors}

@@ -6,6 +6,7 @@ from stoker.adapters.errors import describe_error
 from stoker.adapters.http.app import Routes
 from stoker.adapters.http.browsers import InferenceGuard, ManagementGuard
 from stoker.adapters.http.routes.dashboard import dashboard_routes
+from stoker.adapters.http.routes.docs import docs_routes
 from stoker.adapters.http.routes.kserve import kserve_routes
 from stoker.adapters.http.routes.metrics import metrics_routes
 from stoker.adapters.http.routes.mms import MmsManagement, describe_mms_error
@@ -63,6 +64,8 @@ class RouteMaker:
             routes += kserve_routes(engine, keys, roles) + workflow_routes(self._workflows, keys, roles)
         find_target = with_predict_route(mms_target if is_mms else torchserve_target, settings.vertex_predict_route)
         find_target = find_target if "inference" in roles else no_target
+        if "inference" in roles:
+            routes += docs_routes(engine, keys, routes, find_target)
         return Routes(
             with_description(engine, routes, find_target),
             find_target,

@@ -10,6 +10,7 @@ from stoker.adapters.grpc.methods import Send, ServerParts, Service, submit_call
 from stoker.adapters.grpc.replies import each_piece, whole_body
 from stoker.adapters.grpc.schema import Message, message_class
 from stoker.adapters.grpc.statuses import Status, Wording
+from stoker.adapters.open_inference import is_typed
 from stoker.adapters.readiness import ping_outcome
 from stoker.adapters.request_ids import request_ids
 from stoker.domain.call import Call, Reply
@@ -45,11 +46,17 @@ def inference_service(parts: ServerParts) -> Service:
     @service.on("Predictions")
     async def predict(request: Message) -> Message:
         reply = await submit(request)
-        return _Response(prediction=await whole_body(reply, request.model_name, settings.max_response_size))
+        limit = engine.limits.of(request.model_name, request.model_version or None).response if reply.rest else 0
+        return _Response(prediction=await whole_body(reply, request.model_name, limit))
 
     @service.on("StreamPredictions")
     async def stream(request: Message, send: Send) -> None:
-        await each_piece(await submit(request), lambda piece: send(_Response(prediction=piece)))
+        async def relay(piece: bytes) -> None:
+            # A generator's stream ends in an empty piece, which it never yielded.
+            if piece or not is_typed(engine, request.model_name, request.model_version or None):
+                await send(_Response(prediction=piece))
+
+        await each_piece(await submit(request), relay)
 
     @service.on("StreamPredictions2")
     async def converse(requests: AsyncIterator[Message], send: Send) -> None:

@@ -16,6 +16,7 @@ from stoker.adapters.grpc.reader import MessageReader
 from stoker.adapters.grpc.schema import POOL, Message, message_class
 from stoker.adapters.grpc.statuses import Wording
 from stoker.adapters.local_users import caller
+from stoker.adapters.sizes import check_size
 from stoker.adapters.tokens import Keys
 from stoker.adapters.version_header import version_header
 from stoker.domain.call import SMALL_BODY, Call, Reply
@@ -58,6 +59,8 @@ def submit_call(engine: Engine, call: Call) -> asyncio.Future[Reply]:
     """Also notes the version, for the RPC's trailing metadata."""
     versions = _versions.get()
     try:
+        if engine.limits.own:
+            check_size(call.inputs, engine.limits.of(call.model, call.version))
         answer = engine.predict(call)
     except StokerError:
         versions[call.served_by] = None

@@ -6,8 +6,9 @@ from stoker.adapters.grpc.methods import ServerParts, Service, trace_headers
 from stoker.adapters.grpc.replies import whole_body
 from stoker.adapters.grpc.schema import Message, message_class
 from stoker.adapters.grpc.statuses import Wording
-from stoker.adapters.open_inference import is_model_ready, model_metadata, server_metadata
+from stoker.adapters.open_inference import is_model_ready, is_typed, model_metadata, server_metadata
 from stoker.adapters.request_ids import request_ids
+from stoker.adapters.sizes import check_size
 from stoker.domain.call import Call, Reply
 from stoker.domain.status import Health
 from stoker.wire.protocols import KSERVE_V2
@@ -42,13 +43,19 @@ def open_inference_service(parts: ServerParts, package: str) -> Service:
 
     @service.on("ModelInfer")
     async def infer(request: Message) -> Message:
-        model = request.model_name
-        document, raw = tensors.request_body(request, binary=settings.service_envelope == "kservev2")
+        model, version = request.model_name, request.model_version or None
+        # Only in the binary form can BYTES hold what is not text.
+        has_bytes = not request.raw_input_contents and any(each.datatype == "BYTES" for each in request.inputs)
+        binary = settings.service_envelope == "kservev2" or (has_bytes and is_typed(engine, model, version))
+        document, raw = tensors.request_body(request, binary)
         headers = [(b"explain", b"False"), (_JSON_LENGTH.encode(), b"%d" % len(document)), *trace_headers.get()]
         headers.append(KSERVE_V2)
         body = ("body", "application/octet-stream" if raw else "application/json", b"".join([document, *raw]))
-        reply = await engine.predict(Call(next(ids), model, request.model_version or None, headers, [body]))
-        reply.body = await whole_body(reply, model, settings.max_response_size)
+        sizes = engine.limits.of(model, version)
+        if sizes.request < engine.limits.usual.request:
+            check_size([body], sizes)
+        reply = await engine.predict(Call(next(ids), model, version, headers, [body]))
+        reply.body = await whole_body(reply, model, sizes.response)
         return _infer_response(reply, raw=bool(request.raw_input_contents))
 
     return service

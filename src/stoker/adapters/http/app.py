@@ -111,7 +111,7 @@ class App:
                 raise not_allowed()
             if self._pages:
                 self._pages.check_prediction(exchange.method, fields)
-            self._reader.check_head(fields)
+            exchange.limit = self._reader.check_head(fields, place.target)
             if exchange.is_whole:
                 return self._predict(place, exchange)
             exchange.on_body = functools.partial(self._predict, place)
@@ -132,8 +132,8 @@ class App:
 
     def _predict(self, place: _Place, exchange: Exchange) -> None:
         try:
-            if exchange.size > self._limit:
-                raise too_large(self._limit)
+            if exchange.size > exchange.limit:
+                raise too_large(exchange.limit)
             if exchange.has_no_room:
                 raise no_room()
             media_type, is_form, has_charset = _body_type(exchange.fields.get(b"content-type", b""))
@@ -159,7 +159,9 @@ class App:
             is_large = exchange.size > SMALL_BODY or b"content-encoding" in exchange.fields
             async with self._taking_apart if is_large else contextlib.nullcontext():
                 receive, settings = Bridge(exchange).receive, self._engine.settings
-                exchange.headers, inputs = await read_inputs(receive, exchange.fields, exchange.headers, settings)
+                exchange.headers, inputs = await read_inputs(
+                    receive, exchange.fields, exchange.headers, exchange.limit, settings
+                )
                 self._submit(place, exchange, inputs)
         except asyncio.CancelledError:
             raise ClientLeft from None
@@ -192,13 +194,13 @@ class App:
         else:
             lines = self._lines(exchange, encoded(reply.headers) if reply.headers else ())
         if reply.rest:
-            return self._in_task(self._stream(exchange, call.model, lines, reply, reply.rest), exchange)
+            return self._in_task(self._stream(exchange, call, lines, reply, reply.rest), exchange)
         exchange.reply(reply.status, lines, reply.body, reply.phrase)
         if reply.hold:
             exchange.connection.keep_until_read(reply.hold)
         self._log(exchange, reply.status)
 
-    async def _stream(self, exchange: Exchange, model: str, lines: bytes, first: Reply, rest: Pieces) -> None:
+    async def _stream(self, exchange: Exchange, call: Call, lines: bytes, first: Reply, rest: Pieces) -> None:
         connection = exchange.connection
         connection.on_departure = rest.abandon
         try:
@@ -217,7 +219,7 @@ class App:
                     raise
                 await exchange.end_stream()
             else:
-                body = await read_whole(first, model, self._engine.settings.max_response_size)
+                body = await read_whole(first, call.model, self._engine.limits.of(call.model, call.version).response)
                 exchange.reply(first.status, lines, body, first.phrase)
                 connection.keep_until_read(self._engine.bodies.regardless(len(body)))
         finally:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from starlette.types import Receive
 
-from stoker.adapters.errors import bad_token, check_size, too_large
+from stoker.adapters.errors import bad_token, too_large
 from stoker.adapters.http.inputs import as_inflated, form_fields, read_body, split_body
 from stoker.adapters.http.targets import Target, implied_model
 from stoker.adapters.openai import named_model
+from stoker.adapters.sizes import check_size
 from stoker.adapters.tokens import Keys
 from stoker.config.settings import Settings
 from stoker.domain.backend import Backend
@@ -59,7 +60,10 @@ class CallReader:
         inputs: list[Input],
     ) -> Call:
         from_query = form_fields(query) if target.query_is_input else []
-        model = target.model or self._model_of(target, from_query, inputs)
+        if not (model := target.model):
+            model = self._model_of(target, from_query, inputs)
+            if self._limits.own:
+                check_size(inputs, self._limits.of(model, None))
         if b"describe" in fields:
             headers = without_describe(headers)
         headers = [*headers, *target.headers]
@@ -70,8 +74,5 @@ class CallReader:
     def _model_of(self, target: Target, from_query: list[Input], inputs: list[Input]) -> str:
         """For a path that names none."""
         if target.route:
-            model = named_model(self._backend, target.route, inputs)
-        else:
-            model = implied_model(self._backend.startup_models(), from_query, inputs)
-        check_size(inputs, self._limits.of(model, None).request)
-        return model
+            return named_model(self._backend, target.route, inputs)
+        return implied_model(self._backend.startup_models(), from_query, inputs)

@@ -17,6 +17,7 @@ from stoker.adapters.http.browsers import InferenceGuard
 from stoker.adapters.http.calls import CallReader, read_inputs
 from stoker.adapters.http.inputs import ClientLeft
 from stoker.adapters.http.reply_headers import common_headers, encoded
+from stoker.adapters.http.routes.docs import docs_routes
 from stoker.adapters.http.routes.kserve import kserve_routes
 from stoker.adapters.http.routes.openapi import with_description
 from stoker.adapters.http.routes.probes import probe_routes
@@ -55,6 +56,7 @@ class Gateway:
         keys = None if settings.disable_token_authorization else inference_key(settings)
         view, self._reader = self._view, CallReader(self._view, keys)
         routes = probe_routes(view, keys) + sagemaker_routes(view) + kserve_routes(view, keys, ["inference"])
+        routes += docs_routes(view, keys, routes, torchserve_target)
         self._routes = with_description(view, routes, torchserve_target)
         self._pages = InferenceGuard.where_needed(settings)
         self._common = common_headers(settings)

@@ -13,7 +13,7 @@ from stoker.adapters.http.targets import DESCRIPTION_PATH, SUMMARIES, FindTarget
 from stoker.domain.backend import Backend
 from stoker.wire.routes import METHODS
 
-_ERROR = {
+ERROR = {
     "type": "object",
     "required": ["code", "type", "message"],
     "properties": {"code": {"type": "integer"}}
@@ -50,18 +50,18 @@ def _operation(takes_body: bool, path: str, summary: str, query: str) -> dict[st
         parameters.append(
             {"name": name, "in": "query", "required": name == "url", "schema": {"type": kind or "string"}}
         )
-    error = _OPENAI_ERROR if path in METHODS.values() else _ERROR
-    responses = {"200": {"description": "Success."}, "default": _response("An error.", error)}
+    error = _OPENAI_ERROR if path in METHODS.values() else ERROR
+    responses = {"200": {"description": "Success."}, "default": json_reply("An error.", error)}
     if "synchronous" in query:
-        responses["202"] = _response("The workers are being started or stopped.", _STATUS)
+        responses["202"] = json_reply("The workers are being started or stopped.", _STATUS)
     if path.startswith(("/ping", "/ready")):
-        responses["500"] = _response("A model has failed.", _STATUS)
-        responses["503"] = _response("Loading or draining.", _STATUS)
+        responses["500"] = json_reply("A model has failed.", _STATUS)
+        responses["503"] = json_reply("Loading or draining.", _STATUS)
     body = {"requestBody": {"content": {"*/*": {"schema": {"type": "string", "format": "binary"}}}}}
     return {"summary": summary, "parameters": parameters, **(body if takes_body else {}), "responses": responses}
 
 
-def _response(description: str, schema: dict[str, Any]) -> dict[str, Any]:
+def json_reply(description: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 

@@ -16,6 +16,9 @@ from stoker.worker.apis.typed.schemas import Schema
 from stoker.worker.apis.typed.signature import Signature
 from stoker.worker.apis.typed.writing import EVENTS, LINES
 
+_DATATYPES = {"boolean": "BOOL", "integer": "INT64", "number": "FP64"}
+_MOST_DIMENSIONS = 8  # a type may be a list of itself
+
 
 def describe(handler: Any, function: Callable[..., Any], signature: Signature | None) -> dict[str, Any]:
     """`signature` is None for a handler that serves only OpenAI's routes."""
@@ -38,9 +41,33 @@ def describe(handler: Any, function: Callable[..., Any], signature: Signature | 
     if found["inputTypes"][0] == JSON:
         with contextlib.suppress(OverflowError, RecursionError):
             found["example"] = taken.example()
+    outputs = _tensors(given.schema, "output", None) if given else []
+    lone_name = next(iter(signature.names), "input")
+    found["tensors"] = {"inputs": _tensors(taken, lone_name, "FP64"), "outputs": outputs}
     # A default or a bound may be infinite, which JSON cannot say.
     whole = json.dumps({**found, "outputTypes": list(dict.fromkeys(types)), **routes}, default=str)
     return dict(json.loads(whole, parse_constant=lambda _: None))
+
+
+def _tensors(schema: Schema, lone_name: str, if_undeclared: str | None) -> list[dict[str, Any]]:
+    """For KServe's metadata. An array of any dtype takes FP64, but nobody knows what it gives, so it is left out."""
+    found = []
+    for name, field in (schema.fields if schema.kinds == {"object"} else {lone_name: schema}).items():
+        shape: list[int] = []
+        while field.kinds == {"array"} and len(shape) < _MOST_DIMENSIONS:
+            shape, field = [*shape, -1], field.items
+        datatype = _DATATYPES.get("".join(field.kinds), None if "any" in field.kinds else "BYTES")
+        if field.kinds == {"tensor"}:
+            array = next(option["x-array"] for option in field.options if "x-array" in option)
+            shape += [-1 if size is None else size for size in array["shape"] or [None]]
+            datatype = _datatype(array["dtype"]) if array["dtype"] else if_undeclared
+        if datatype:
+            found.append({"name": name, "datatype": datatype, "shape": shape or [1]})
+    return found
+
+
+def _datatype(dtype: str) -> str:
+    return dtype.upper().replace("FLOAT", "FP") if dtype.startswith(("bool", "int", "uint", "float")) else "BYTES"
 
 
 def _binary_types(schema: Schema) -> list[str]:

@@ -27,10 +27,10 @@ _MOST_IN_A_LINE = 192 << 10
 
 async def try_request(request: Request, engine: Engine, reply_headers: Mapping[str, str]) -> Response:
     content_type = request.headers.get("content-type", "")
-    body = await read_body(request.receive, dict(request.scope["headers"]), engine.settings.max_request_size)
+    name, version = request.path_params["name"], request.path_params["version"]
+    body = await read_body(request.receive, dict(request.scope["headers"]), engine.limits.of(name, version).request)
     # No other header is passed on: a handler must not see the management key.
     headers = [(b"Content-Type", content_type.encode("latin-1"))] if content_type else []
-    name, version = request.path_params["name"], request.path_params["version"]
     inputs = await split_body(body, content_type, b"", engine.settings.decode_input_request)
     return _Trial(Call(request.scope[REQUEST_ID], name, version, headers, inputs), engine, reply_headers)
 
