@@ -5,6 +5,7 @@ from typing import Any
 from stoker.domain import errors
 from stoker.domain.errors import CallFailed, Failure, StokerError
 from stoker.domain.incident import Kind
+from stoker.domain.tasks import CannotServe
 from stoker.policy.incident_text import as_json
 
 _INTERNAL, _UNAVAILABLE = "InternalServerException", "ServiceUnavailableException"
@@ -51,6 +52,7 @@ _ERRORS: dict[type[StokerError], tuple[int, str]] = {
     errors.BadRequest: (400, "BadRequestException"),
     errors.RouteNotServed: (400, "UnsupportedRouteException"),
     errors.BadArchive: (400, "InvalidModelException"),
+    CannotServe: (400, "InvalidModelException"),
     errors.DownloadFailed: (400, "DownloadArchiveException"),
     errors.InstallFailed: (400, "ModelException"),
     errors.DefaultVersionInUse: (403, "InvalidModelVersionException"),
