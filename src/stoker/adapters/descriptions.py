@@ -73,6 +73,7 @@ def _state(model: ModelStatus, in_detail: bool) -> Json:
         "replacements": model.replacements,
         "notices": redact_all(list(model.notices.values())) if in_detail else [],
         **({"warmStartNote": model.warm_start_note} if model.warm_start_note and in_detail else {}),
+        **({"batchingNote": model.batching_note} if model.batching_note and in_detail else {}),
         **({"onDemand": _on_demand(model.on_demand)} if model.on_demand else {}),
         **({"stages": _stages(model.stages)} if model.stages else {}),
         "noticeTopics": list(model.notices),

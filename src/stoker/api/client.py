@@ -90,6 +90,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     min_workers: int = 0
     max_workers: int = 0
     batch_size: int = 1
+    batching_note: str | None = None
     workers: list[Worker] = []
     queued: int | None = None
     notices: list[str] = []

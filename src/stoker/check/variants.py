@@ -45,7 +45,8 @@ async def batching(harness: Harness, baseline: Baseline) -> Finding:
         return Finding("batch", _verdict(is_on), text + harmless + quoted, {"size": size}, incident)
 
     try:
-        async with harness.loaded(batch_size=max(size, harness.tuning.batch_size)):
+        # With a delay of 0 and not `auto`, requests of unlike sizes always share a batch.
+        async with harness.loaded(batch_size=max(size, harness.tuning.batch_size), max_batch_delay=0):
             outcomes = await harness.ask_together([sample for sample, _ in pairs])
             if failed := next((outcome for outcome in outcomes if not outcome.is_good), None):
                 incident = failed.incident

@@ -31,7 +31,7 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
     Parameters
     ----------
     model
-        NAME or NAME/VERSION, to list its workers too.
+        NAME or NAME/VERSION, to also show its workers and what was learnt about its batches.
     json
         Print the server's own descriptions and incidents.
     """
@@ -53,7 +53,8 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
         print()
         _print_workers(models)
     for each in models:
-        for notice in [*_troubles(figures.get((each.name, each.version), {})), *each.notices]:
+        learnt = [each.batching_note] if model and each.batching_note else []
+        for notice in [*_troubles(figures.get((each.name, each.version), {})), *each.notices, *learnt]:
             print(harmless(f"\n{f'{each.name} {each.version}'.strip()}: {notice}"))
     version = (model or "").partition("/")[2]
     incidents = [incident for incident in incidents if version in ("", incident["version"])]

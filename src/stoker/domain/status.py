@@ -106,4 +106,5 @@ class ModelStatus:
     on_demand: OnDemandFigures | None = None
     stages: StageSeconds | None = None  # None where this process runs no worker of the model
     warm_start_note: str = ""  # why workers start cold, or import some libraries themselves
+    batching_note: str = ""  # what was learnt about the cost of its batches
     is_open: bool = True  # False while its archive is being opened, or cannot be; little of `spec` is known then

@@ -9,7 +9,9 @@ from stoker.domain.spec import Tuning
 from stoker.engine.calls.job import Job
 from stoker.engine.clock import Clock
 from stoker.engine.workers.worker import Worker
-from stoker.policy.batching import BATCHES_AHEAD, may_work_ahead, seconds_to_wait
+from stoker.policy.batch_choice import choose, in_view
+from stoker.policy.batch_learning import BatchLearner, may_learn
+from stoker.policy.batching import BATCHES_AHEAD, FAST_SECONDS, may_work_ahead, seconds_to_wait
 
 _SWEEP_SECONDS = 0.1
 
@@ -34,6 +36,7 @@ class Dispatcher:
         self._batch_size = 1 if tuning.async_communication else tuning.batch_size
         self._delay = None if tuning.continuous_batching else tuning.max_batch_delay
         self._may_skip_queue = self._batch_size == 1 and may_work_ahead(tuning)
+        self.learner = BatchLearner(self._batch_size) if may_learn(tuning) else None
         self._waiting: deque[Job] = deque()
         self._alone: deque[Job] = deque()  # from a failed batch; each runs again by itself, before the others
         self._bytes = 0
@@ -92,6 +95,15 @@ class Dispatcher:
             job.call.inputs = []  # a handler gets them once, and keeps its state by request id
         worker.run(jobs + self._take(worker, self._batch_size - len(jobs)) if worker.room else jobs)
 
+    def learn_from(self, jobs: list[Job], seconds: float) -> None:
+        """Takes note of a batch that has run to its end."""
+        # Choosing requests would take longer than a fast batch does.
+        if self.learner and (seconds >= FAST_SECONDS or self.learner.groups_by_size):
+            # A handler spends next to no time on a request that it turns down.
+            sizes = [job.size for job in jobs if not _was_refused(job)]
+            if sizes:
+                self.learner.record(sizes, seconds, self._clock())
+
     def worker_gone(self, worker: Worker) -> None:
         """Forgets whatever tied calls to this worker."""
 
@@ -105,8 +117,10 @@ class Dispatcher:
                 if worker.batches and not self._tuning.async_communication:
                     return
                 jobs = self._pop(self._alone, 1)
-            elif self._batch_size == 1 or self._is_due(worker, len(self._waiting), self._waiting[0]):
-                jobs = self._pop(self._waiting, self._batch_size)
+            elif self._batch_size == 1:
+                jobs = self._pop(self._waiting, 1)
+            elif self._is_due(worker, len(self._waiting), self._waiting[0]):
+                jobs = self._next_batch()
             else:
                 return
             if jobs:
@@ -143,6 +157,19 @@ class Dispatcher:
         if wait:
             self._pump_in(wait)
         return not wait
+
+    def _next_batch(self) -> list[Job]:
+        learner = self.learner
+        if not (learner and learner.groups_by_size and learner.cost):
+            return self._pop(self._waiting, self._batch_size)
+        oldest = self._pop(self._waiting, in_view(self._batch_size))
+        if len(oldest) < 2:
+            return oldest
+        sizes = [job.size for job in oldest]
+        positions = choose(learner.cost, sizes, len(oldest) + len(self._waiting), self._batch_size)
+        jobs = [oldest.pop(position) for position in reversed(positions)]
+        self.take_back(oldest)
+        return jobs[::-1]
 
     def _take(self, worker: Worker, count: int) -> list[Job]:
         return self._pop(self._waiting, count)
@@ -205,3 +232,9 @@ class Dispatcher:
         self.pump()  # a worker that was held back for memory may have room now
         if not self.is_empty:
             self._sweep_later()
+
+
+def _was_refused(job: Job) -> bool:
+    """Whether its answer is an error. A call whose client has left was most likely computed all the same."""
+    answer = job.answer
+    return answer.done() and not answer.cancelled() and bool(answer.exception() or answer.result().status >= 400)

@@ -152,6 +152,7 @@ class Model:
             else None,
             stages=self._stages.read(),
             warm_start_note=self._launcher.warm_start_note,
+            batching_note=self._dispatcher.learner.summary() if self._dispatcher.learner else "",
         )
 
     async def _until_empty(self) -> None:
@@ -179,6 +180,8 @@ class Model:
             else:
                 job.end()
         self._observer.batch_served(self._name, request_ids, seconds, now - batch.sent_at)
+        if self._dispatcher.learner:
+            self._dispatcher.learn_from(batch.jobs, seconds)
         self._recycler.after_batch(worker, seconds)
         if self._gpu_recycler:
             self._gpu_recycler.after_batch(worker)
