@@ -195,6 +195,7 @@ def test_a_web_page_cannot_drive_the_management_port(server, headers):
         ("POST", "/workflows?url=w.war"),
         ("GET", "/incidents"),
         ("GET", "/stacks/m"),
+        ("GET", "/stages/m"),
     ]
     for method, path in calls:
         assert_error(server.management.request(method, path, headers=headers), 403, type="ForbiddenException")
@@ -244,6 +245,7 @@ def test_another_user_can_neither_register_nor_read_what_handlers_wrote(server):
         "/incidents",
         f"/incidents/{id}",
         "/stacks/m",
+        "/stages/m",
         "/ui/state",
         f"/ui/evidence/{id}",
         "/models/m?customized=true",

@@ -35,6 +35,7 @@ _COMMANDS = {
     "why": ("why:why", "Explain the latest failures."),
     "replay": ("replay:replay", "Run the requests behind an incident again."),
     "stack": ("stack:stack", "Show what a model's workers are doing right now."),
+    "profile": ("profile:profile", "Show where a running model spends its time, and write a flame graph."),
     "ray": ("ray:app", "Serve models on a Ray cluster."),
 }
 

@@ -42,7 +42,17 @@ class Batch:
     a shared queue or streamer would go to the next client.
     """
 
-    __slots__ = ("_began", "_calls", "_decoded", "_invocation", "_number", "_service", "has_streamed", "is_abandoned")
+    __slots__ = (
+        "_began",
+        "_calls",
+        "_decoded",
+        "_encoding",
+        "_invocation",
+        "_number",
+        "_service",
+        "has_streamed",
+        "is_abandoned",
+    )
 
     def __init__(self, service: Service, number: int, calls: list[WireCall]) -> None:
         self.is_abandoned = False  # an order has said that nobody waits for any of it
@@ -51,6 +61,7 @@ class Batch:
         self._number = number
         self._calls = calls
         self._began = self._decoded = perf_counter()
+        self._encoding = 0.0
         self._invocation = service.api.invocation(calls, self)
 
     def start(self) -> Any:
@@ -64,6 +75,9 @@ class Batch:
 
     def inputs_decoded(self) -> None:
         self._decoded = perf_counter()
+
+    def result_encoded(self, began: float) -> None:
+        self._encoding += perf_counter() - began
 
     # What the handler calls
 
@@ -128,6 +142,7 @@ class Batch:
     def _ending(self, results: list[frames.Result], handled: float) -> bytes:
         ending = self._metrics() + frames.results_frame(self._number, handled - self._began, True, results)
         slots, weight = self._service.slots, 1e6 * len(self._calls)
+        handled -= self._encoding
         slots[page.DECODE_MICROSECONDS] += round((self._decoded - self._began) * weight)
         slots[page.HANDLER_MICROSECONDS] += round((handled - self._decoded) * weight)
         slots[page.ENCODE_MICROSECONDS] += round((perf_counter() - handled) * weight)

@@ -46,6 +46,9 @@ class Clients(Protocol):
     def inputs_decoded(self) -> None:
         """The API calls it just before the handler, so that the time until now counts as decoding."""
 
+    def result_encoded(self, began: float) -> None:
+        """For an API that encodes results itself. The time since `began`, by `perf_counter`, counts as encoding."""
+
     # For an API that settles each request by itself, and knows it by its index.
 
     def has_left(self, index: int) -> bool: ...

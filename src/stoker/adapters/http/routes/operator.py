@@ -1,4 +1,4 @@
-"""Routes that show what handlers wrote, and so are never on a public port: incidents and stacks."""
+"""Routes that show what handlers wrote, and so are never on a public port: incidents, stacks and their like."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,8 +10,10 @@ from stoker.adapters.errors import Refused
 from stoker.adapters.http.routes.routing import RouteTable
 from stoker.adapters.tokens import Keys
 from stoker.domain.secrets import redact_all
+from stoker.domain.status import StageSeconds, WorkerState
 from stoker.engine.engine import Engine
 from stoker.policy.incident_text import as_json
+from stoker.system.py_spy import pid_namespace
 
 
 def operator_routes(engine: Engine, keys: Keys | None) -> list[Route]:
@@ -36,6 +38,21 @@ def operator_routes(engine: Engine, keys: Keys | None) -> list[Route]:
         return {
             worker: {thread: [asdict(redact_all(frame)) for frame in frames] for thread, frames in threads.items()}
             for worker, threads in workers.items()
+        }
+
+    @table.on("GET", "/stages/{model_name}", "/stages/{model_name}/{model_version}", early=True)
+    async def stages(request: Request) -> Any:
+        """Show the model's time by stage, and the processes that a profiler should sample."""
+        model = engine.describe(request.path_params["model_name"], request.path_params.get("model_version"))
+        totals = model.stages or StageSeconds()
+        return {
+            "name": model.spec.name,
+            "version": model.spec.version,
+            "requests": totals.requests,
+            "seconds": totals.by_stage(),
+            "directory": str(model.spec.directory),
+            "pids": [worker.pid for worker in model.workers if worker.state is WorkerState.READY],
+            "pidNamespace": pid_namespace(),
         }
 
     return table.routes

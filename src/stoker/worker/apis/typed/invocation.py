@@ -7,6 +7,7 @@ of them ever waits, which leaves the handler free to run a loop of its own.
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.wire.orders import MetricSample, WireCall
@@ -126,7 +127,9 @@ class TypedInvocation(Invocation):
         if isinstance(result, Reject):
             recipient.fail(result)
         elif self._api.writer:
+            began = perf_counter()
             recipient.answer(self._api.writer, result)
+            self._outbox.clients.result_encoded(began)
         else:
             raise BadResult(f"It is of type {type(result).__name__}, and the annotation promises a stream.")
 
