@@ -122,6 +122,7 @@ class History:
 
     def collect(self) -> int:
         """Empties the tally's outcomes into sketches, and says how many latencies there were."""
+        self._tally.settle()
         models, count = self._tally.outcomes or {}, 0
         self.begin()
         for name, versions in models.items():

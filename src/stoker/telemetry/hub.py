@@ -26,7 +26,7 @@ from stoker.telemetry.history import History
 from stoker.telemetry.host import HostSampler, Reading
 from stoker.telemetry.routing import log_config_of, plan_routes
 from stoker.telemetry.sampler import Sampler
-from stoker.telemetry.tally import BATCH_SIZES, MOST_VERSIONS, SECONDS, ServedTally, Tally, VersionTally, remember
+from stoker.telemetry.tally import BATCH_SIZES, Tally, remember
 from stoker.telemetry.tracing import start_tracing
 from stoker.telemetry.writer import ROOM_FOR_HANDLERS, ROOM_FOR_MESSAGES, Writer
 from stoker.wire.orders import MetricSample
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 CLOSE_SECONDS = 4
 _LAST_SPANS_SECONDS = 3
+_MOST_UNSETTLED = 256
 _DASHBOARDS_POLL = b"/ui/state?"  # every two seconds, which would bury the rest of the log
 
 log = logging.getLogger("stoker")
@@ -129,28 +130,12 @@ class Telemetry(Observer):
     def call_ended(
         self, model: str, version: str | None, queue_seconds: float, total_seconds: float, served_by: str, problem: str
     ) -> None:
-        if (outcomes := self._tally.outcomes) is not None:
-            if problem:
-                outcomes[model][served_by].problems[problem] += 1
-            else:
-                outcomes[model][served_by].latencies.append(total_seconds)
-        tally = self._tally.models.get(model) or self._tally.add_model(model)
-        served = tally.served.get(served_by) or remember(tally.served, served_by, ServedTally(), MOST_VERSIONS)
-        bucket = bisect_left(SECONDS, total_seconds)
-        tally.latencies[bucket] += 1
-        tally.latency_sum += total_seconds
-        served.latencies[bucket] += 1
-        served.latency_sum += total_seconds
-        if problem:
-            served.problems[problem] += 1
-        tally.waits[bisect_left(SECONDS, queue_seconds)] += 1
-        tally.wait_sum += queue_seconds
-        if self._counts_versions:
-            counts = tally.versions.get(version) or remember(tally.versions, version, VersionTally(), MOST_VERSIONS)
-            counts.calls += 1
-            counts.latency_sum += total_seconds
-            counts.wait_sum += queue_seconds
-            self._tally.last_wait = queue_seconds
+        tally = self._tally
+        tally.ended[model, version, served_by, problem] += queue_seconds, total_seconds
+        tally.last_wait = queue_seconds
+        tally.unsettled += 1
+        if tally.unsettled > _MOST_UNSETTLED:
+            tally.settle()
         if self._logs_calls:
             self._put((CALL, time(), model, version, queue_seconds, total_seconds))
 
@@ -194,8 +179,13 @@ class Telemetry(Observer):
         tally.incidents[incident.kind.value] = tally.incidents.get(incident.kind.value, 0) + 1
 
     def model_removed(self, model: str) -> None:
+        self._tally.settle()
         self._tally.models.pop(model, None)
         self._handlers.forget(model)
+
+    def settle(self) -> None:
+        """Brings the counts up to date. Call it on the event loop, before `exposition`."""
+        self._tally.settle()
 
     def exposition(
         self, names: Collection[str], models: Sequence[ModelStatus], server: tuple[Health, Room] | None = None

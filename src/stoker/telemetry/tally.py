@@ -1,6 +1,8 @@
 """The plain numbers behind the metrics page. The event loop writes them; a scrape reads copies."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from functools import partial
 from typing import TypeVar
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0)
@@ -77,6 +79,9 @@ class Tally:
         self.grpc_codes = [0] * len(GRPC_CODES)
         self.models: dict[str, ModelTally] = {}
         self.outcomes: dict[str, dict[str, Outcomes]] | None = None  # by model and version, if a history is kept
+        # The wait and the latency of each call, in turn, by model, version named, version that served, and problem.
+        self.ended: defaultdict[tuple[str, str | None, str, str], list[float]] = defaultdict(list)
+        self.unsettled = 0  # how many calls that is
         self.last_wait: float | None = None
         self.last_overhead: float | None = None
         self.load_seconds: dict[str, float] = {}  # by worker
@@ -84,3 +89,33 @@ class Tally:
 
     def add_model(self, name: str) -> ModelTally:
         return remember(self.models, name, ModelTally())
+
+    def settle(self) -> None:
+        """Counts the calls that have ended. That costs far less for many at once than for each by itself."""
+        for (name, version, served_by, problem), times in self.ended.items():
+            waits, latencies = times[::2], times[1::2]
+            model = self.models.get(name) or self.add_model(name)
+            served = model.served.get(served_by) or remember(model.served, served_by, ServedTally(), MOST_VERSIONS)
+            named = model.versions.get(version) or remember(model.versions, version, VersionTally(), MOST_VERSIONS)
+            _count(latencies, model.latencies, served.latencies)
+            _count(waits, model.waits)
+            latency_sum, wait_sum = sum(latencies), sum(waits)
+            for totals in (model, named):
+                totals.latency_sum += latency_sum
+                totals.wait_sum += wait_sum
+            served.latency_sum += latency_sum
+            named.calls += len(waits)
+            if problem:
+                served.problems[problem] += len(waits)
+                if self.outcomes is not None:
+                    self.outcomes[name][served_by].problems[problem] += len(waits)
+            elif self.outcomes is not None:
+                self.outcomes[name][served_by].latencies += latencies
+        self.ended.clear()
+        self.unsettled = 0
+
+
+def _count(seconds: list[float], *histograms: list[int]) -> None:
+    for bucket, count in Counter(map(partial(bisect_left, SECONDS), seconds)).items():
+        for histogram in histograms:
+            histogram[bucket] += count

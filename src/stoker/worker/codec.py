@@ -13,9 +13,10 @@ from stoker.wire.orders import Header, Input
 _from_json = json.JSONDecoder().decode
 
 
-def read_headers(headers: list[Header], inputs: list[Input]) -> dict[str, Any]:
+def read_headers(headers: list[Header], media_types: list[tuple[str, str]]) -> dict[str, Any]:
+    """As in TorchServe, each input's name is among the headers too, with its media type."""
     found: dict[str, Any] = {}
-    for input_name, media_type, _ in inputs:
+    for input_name, media_type in media_types:
         found[input_name] = {"content-type": media_type.partition(";")[0]}
     for name, value in headers:
         found[name.decode("latin-1")] = value.decode("utf-8", "replace")

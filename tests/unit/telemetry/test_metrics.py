@@ -24,6 +24,7 @@ def make(**settings):
 
 def scrape(telemetry, names=(), models=()):
     """Gives {(name, label values without the host's name, in the order of the labels' names): value}."""
+    telemetry.settle()
     page = telemetry.exposition(names, models).decode()
     declared = re.findall(r"(?m)^# TYPE (\S+)", page)
     assert len(declared) == len(set(declared))

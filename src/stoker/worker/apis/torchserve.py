@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
+import operator
 import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stoker.wire.orders import Load, MetricSample, WireCall
+from stoker.wire.orders import Header, Input, Load, MetricSample, WireCall
 from stoker.worker import codec, importer
 from stoker.worker.apis.protocol import Clients, Head, Refusal
 from stoker.worker.diagnostics.facts import NoEntryPoint
@@ -24,6 +26,7 @@ from ts.metrics.metric_type_enum import MetricTypes
 from ts.version import __version__
 
 Handle = Callable[[Any, Any], Any]
+_NAME_AND_TYPE = operator.itemgetter(0, 1)
 
 
 class TorchServeApi:
@@ -96,6 +99,18 @@ class TorchServeApi:
         return handler
 
 
+class _Request(RequestProcessor):
+    """Decodes its headers when they are first asked for, which most handlers never do."""
+
+    def __init__(self, headers: list[Header], inputs: list[Input]) -> None:
+        self._headers, self._response_header = headers, {}
+        self._media_types = list(map(_NAME_AND_TYPE, inputs))  # not the inputs, as the context outlives the batch
+
+    @functools.cached_property
+    def _request_header(self) -> dict[str, Any]:  # type: ignore[override]
+        return codec.read_headers(self._headers, self._media_types)
+
+
 class _Invocation:
     """Owns the headers of one batch's requests and replies, and lends them to the context."""
 
@@ -110,7 +125,7 @@ class _Invocation:
         rows, request_ids = [], {}
         for index, (request_id, headers, inputs) in enumerate(self._calls):
             request_ids[index] = request_id
-            processors.append(RequestProcessor(codec.read_headers(headers, inputs)))
+            processors.append(_Request(headers, inputs))
             if api.order.decode_input:
                 rows.append({name: codec.decode(media_type, content) for name, media_type, content in inputs})
             else:

@@ -20,6 +20,7 @@ def metrics_routes(engine: Engine, telemetry: Telemetry) -> list[Route]:
     async def metrics(request: Request) -> Response:
         """Metrics in Prometheus' text format."""
         names, server = request.query_params.getlist("name[]"), (engine.health(), engine.governor.room)
+        telemetry.settle()
         page = await asyncio.to_thread(telemetry.exposition, names, engine.describe_all(), server)
         return Response(page, headers={"content-type": _CONTENT_TYPE})
 
