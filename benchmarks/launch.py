@@ -13,7 +13,7 @@ from benchmarks.work import MODELS, Model
 
 # "stoker" is `stoker serve`, and "stoker-torchserve" is Stoker's `torchserve` command.
 SERVERS = ("stoker", "stoker-torchserve", "torchserve", "mms", "mosec", "litserve")
-ALL_SERVERS = (*SERVERS, "infinity")  # Infinity takes no handler, and serves only embeddings
+ALL_SERVERS = (*SERVERS, "infinity", "pytriton")  # these two take no TorchServe handler, and have a group each
 JVM_SERVERS = ("torchserve", "mms")
 OUR_BIN = Path(sys.executable).parent
 
@@ -64,7 +64,7 @@ def command(setup: Setup, folder: Path, ports: Ports) -> list[str]:
         address = ["--host", "127.0.0.1", "--port", str(ports.inference)]
         # It converts models into the Hub's cache, so it is given one of its own.
         return ["env", f"HF_HUB_CACHE={folder}", str(programs / "infinity_emb"), "v2", *address, *setup.arguments]
-    if setup.server in ("mosec", "litserve", "ray"):
+    if setup.server in ("mosec", "litserve", "ray", "pytriton"):
         list_models(setup.models, folder)
         app = [str(programs / "python"), str(MODELS / f"on_{setup.server}.py"), "--port", str(ports.inference)]
         if setup.server != "mosec":

@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "mms": ("multi-model-server==1.1.11", "setuptools<81"),
     "mosec": ("mosec==0.9.8",),
     "litserve": ("litserve==0.2.19", "python-multipart"),
+    "pytriton": ("nvidia-pytriton==0.7.0",),
     # Its libraries are held at releases of its own time, and it gets its own copy of our torch.
     "infinity": (
         *("infinity-emb[server,torch,optimum,logging]==0.0.77", "ctranslate2==4.6.0", "torch==2.13.0", "pyarrow<22"),

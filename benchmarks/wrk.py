@@ -79,6 +79,7 @@ def _wrk(
     output = peers.run(
         *prefix,
         *("wrk", "-t1", f"-c{connections}", f"-d{seconds}s", f"--timeout={PATIENCE}s", "-s", whole_script),
+        *(f"--header={name}: {value}" for name, value in request.headers.items()),
         f"http://127.0.0.1:{server.ports.inference}{request.path}",
         *("--", *arguments),
     )
