@@ -10,7 +10,7 @@ from collections.abc import Callable
 from benchmarks import peers, report
 from benchmarks.errors import BenchmarkError
 from benchmarks.groups import (
-    batched,
+    batches,
     bodies,
     defaults,
     echo,
@@ -35,7 +35,10 @@ GROUPS: dict[str, Callable[[Lab], Cases]] = {
     "bodies": bodies.run,
     "grpc": grpc_echo.run,
     "distilbert": defaults.run,
-    "batched": batched.run,
+    "mixed": batches.run_mixed,
+    "mixed-best": batches.run_mixed_best,
+    "pictures": batches.run_pictures,
+    "alike": batches.run_alike,
     "embeddings": embeddings.run,
     "startup": startup.run,
     "scale": scale.run,
@@ -50,7 +53,7 @@ GROUPS: dict[str, Callable[[Lab], Cases]] = {
 }
 ONLY_BY_NAME = ("thousand", "ray", "soak")
 DEFAULT_GROUPS = [group for group in GROUPS if group not in ONLY_BY_NAME]
-WITH_PEERS = {"echo", "bodies", "grpc", "distilbert", "batched", "startup", "memory", "many"}
+WITH_PEERS = {"echo", "bodies", "grpc", "distilbert", "mixed", "mixed-best", "pictures", "startup", "memory", "many"}
 
 
 def _arguments() -> argparse.Namespace:

@@ -6,7 +6,10 @@ from statistics import median
 
 from benchmarks.lab import Case
 
-HEADLINES = ("echo", "latency", "binary", "grpc", "distilbert", "batched", "memory", "recovery", "start", "footprint")
+HEADLINES = (
+    *("mixed", "mixed_p99", "mixed_best", "pictures"),
+    *("echo", "latency", "binary", "grpc", "memory", "recovery", "start", "footprint"),
+)
 PANEL, LABEL, BAR, ROW = 430, 150, 210, 20  # pixels
 # Mid-tones stand out on white and on black. An SVG in an <img> cannot know which page it is on.
 TEXT, OURS, THEIRS = "#777f89", "#e8590c", "#8b949e"

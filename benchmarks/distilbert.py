@@ -75,7 +75,7 @@ def mixed_bodies(count: int, seed: int = 0) -> list[bytes]:
 
 
 def check_mixed_requests(server: Server, model: Model) -> None:
-    """The load repeats one text, which would hide answers that went to the wrong caller."""
+    """The load reads no reply, which would hide answers that went to the wrong caller."""
     requests = [REVIEW.to(model), _BAD_REVIEW.to(model), _BAD_REVIEW.to(model)] * 5
     with ThreadPoolExecutor(len(requests)) as pool:
         list(pool.map(server.check, requests))
@@ -84,12 +84,11 @@ def check_mixed_requests(server: Server, model: Model) -> None:
 class BareLoop:
     """The most that the handler can do on these cores."""
 
-    def __init__(self, processes: list["subprocess.Popen[str]"], batch_size: int, errors: Path) -> None:
-        self._processes, self._batch_size, self._errors = processes, batch_size, errors
+    def __init__(self, processes: list["subprocess.Popen[str]"], errors: Path) -> None:
+        self._processes, self._errors = processes, errors
 
     def rate(self, arrangement: Arrangement, seconds: float) -> float:
-        order = {"threads": arrangement.threads, "batch_size": self._batch_size, "seconds": seconds}
-        line = json.dumps({**order, "body": json.loads(REVIEW.body)})
+        line = json.dumps({"threads": arrangement.threads, "seconds": seconds, "body": json.loads(REVIEW.body)})
         with ThreadPoolExecutor(arrangement.processes) as pool:
             return sum(pool.map(partial(self._run, line), self._processes[: arrangement.processes]))
 
@@ -113,7 +112,7 @@ class BareLoop:
 
 
 @contextmanager
-def bare_loop(lab: Lab, batch_size: int) -> Iterator[BareLoop]:
+def bare_loop(lab: Lab) -> Iterator[BareLoop]:
     download()
     folder = Path(tempfile.mkdtemp(prefix="bare-", dir=lab.folder))
     launch.list_models([UNTUNED], folder)
@@ -134,4 +133,4 @@ def bare_loop(lab: Lab, batch_size: int) -> Iterator[BareLoop]:
             stack.callback(process.communicate)
             stack.callback(process.kill)
             processes.append(process)
-        yield BareLoop(processes, batch_size, folder / "console.txt")
+        yield BareLoop(processes, folder / "console.txt")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 
+from benchmarks.groups.batches import IN_ORDER, PEERS
 from benchmarks.groups.growth import INPUTS
 from benchmarks.lab import Case
 
@@ -44,10 +45,10 @@ TARGETS = (
     Target("grpc", "stoker", "at least", 1.5, "torchserve"),
     Target("distilbert", "stoker", "at least", 3, "torchserve"),
     Target("distilbert", "stoker", "at least", 0.9, "bare loop"),
-    Target("batched", "stoker", "at least", 0.9, "bare loop"),
-    Target("batched", "stoker", "at least", 1, "torchserve"),
-    Target("batched", "stoker", "at least", 1, "mosec"),
-    Target("batched", "stoker", "at least", 1, "litserve"),
+    *(Target("mixed", "stoker", "at least", 2, peer) for peer in PEERS),
+    *(Target("mixed_p99", "stoker", "at most", 1, peer) for peer in PEERS),
+    *(Target("mixed_best", "stoker", "at least", 1.2, peer) for peer in PEERS),
+    *(Target(case, "stoker", "at least", 0.97, IN_ORDER) for case in ("pictures", "one_length", "fixed_cost")),
     Target("embeddings", "stoker", "at least", 2, "infinity, torch"),
     Target("embeddings", "stoker", "at least", 1, "infinity, fastest"),
     Target("embeddings", "stoker", "at least", 1, "infinity, fastest with equal vectors"),

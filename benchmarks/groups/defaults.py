@@ -13,7 +13,7 @@ CONNECTIONS = min(4 * CORES, 96)  # enough for a worker on each core, and within
 
 def run(lab: Lab) -> Cases:
     with ExitStack() as stack:
-        bare = stack.enter_context(distilbert.bare_loop(lab, batch_size=1))
+        bare = stack.enter_context(distilbert.bare_loop(lab))
         # One worker for each core is what a JVM server gives a model that is named at start.
         servers = [
             stack.enter_context(lab.serving(name, UNTUNED, REVIEW, jvm_workers=CORES)) for name in lab.among(*SERVERS)

@@ -12,7 +12,7 @@ handle = load(listed_models()[0])
 for line in sys.stdin:
     order = json.loads(line)
     torch.set_num_threads(order["threads"])
-    bodies, answered, began = [order["body"]] * order["batch_size"], 0, time.perf_counter()
+    bodies, answered, began = [order["body"]], 0, time.perf_counter()
     while not answered or time.perf_counter() - began < order["seconds"]:
         answers = handle(bodies)
         answered += len(answers)

@@ -8,12 +8,14 @@ from typing import Any
 from entry_point import listed_models, load
 from mosec import Runtime, Server, Worker
 
+BINARY = ("length", "resnet")  # the models whose bodies are not JSON
+
 
 class Handler(Worker):
     def __init__(self) -> None:
         super().__init__()
         model = json.loads(os.environ["MODEL"])
-        self.handle, self.batched, self.raw = load(model), "batchSize" in model, model["name"] == "length"
+        self.handle, self.batched, self.raw = load(model), "batchSize" in model, model["name"] in BINARY
 
     def deserialize(self, data: bytes) -> Any:
         return data if self.raw else json.loads(data)
