@@ -15,6 +15,7 @@ __all__ = [
     "Reject",
     "Request",
     "RequestFailed",
+    "RolloutStatus",
     "Server",
     "StokerError",
     "Unreachable",
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from stoker.api.server import Server, serve
     from stoker.domain.errors import StokerError
     from stoker.domain.incident import Incident
+    from stoker.domain.rollout import RolloutStatus
     from stoker.worker.apis.typed.values import Array, File, Reject, Request
 else:
     _HOMES = {
@@ -34,6 +36,7 @@ else:
         "serve": "api.server",
         "StokerError": "domain.errors",
         "Incident": "domain.incident",
+        "RolloutStatus": "domain.rollout",
         **dict.fromkeys(("Array", "File", "Reject", "Request"), "worker.apis.typed.values"),
     }
 

@@ -1,10 +1,13 @@
 """Whatever a request leaves behind says which version of the model served it."""
 
 import json
+import re
 import zipfile
+from functools import partial
 
 import grpc
 import pytest
+from harness import wait_for
 
 import stoker
 from support.commands import run, write
@@ -76,6 +79,20 @@ def test_grpc_names_it_in_the_trailing_metadata(server):
         assert plain.code() is grpc.StatusCode.OK
     assert [versions(ended) for ended in (failed, stream, plain)] == [["1.0"]] * 3
     assert sorted(versions(talk)) == ["1.0", "2 %CE%B2"]
+
+
+def test_access_lines_and_metrics_name_it(server):
+    def count():
+        line = r'stoker_version_request_duration_seconds_count{model="m",version="1.0"} (\S+)'
+        return float(re.search(line, server.metrics.get("/metrics").text)[1])
+
+    before = count()
+    server.predict("m/1.0")
+    with channel(server.grpc_inference_port) as over:
+        call(over, INFERENCE, "Predictions", model_name="m", input={"body": b""})
+    assert count() == before + 2
+    for request in ("POST /predictions/m/1.0 200", "gRPC Predictions OK"):
+        wait_for(partial(lambda line: re.search(line, server.console), rf"{request} \S+ ms \(version 1.0\)"), request)
 
 
 def packed_versions(store):

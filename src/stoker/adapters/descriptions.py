@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+import msgspec
+
 from stoker.domain.gpu import GpuUsage
+from stoker.domain.rollout import RolloutStatus
 from stoker.domain.secrets import redact_all
 from stoker.domain.status import ModelStatus, OnDemandFigures, ProcessMemory, StageSeconds, WorkerStatus
 from stoker.policy.incident_text import as_json
@@ -27,6 +30,14 @@ async def describe_models(models: Sequence[ModelStatus], in_detail: bool) -> lis
 
 def listing(model: ModelStatus) -> Json:
     return {"modelName": model.spec.name, "modelUrl": _model_url(model.spec.registration.url)}
+
+
+def rollout_json(status: RolloutStatus, in_detail: bool) -> Json:
+    """Without `in_detail`, nothing is quoted from the answers that a shadow compared."""
+    fields: Json = msgspec.to_builtins(status)
+    if status.comparison and not in_detail:
+        fields["comparison"]["differences"] = []
+    return redact_all(fields)
 
 
 def _settings(model: ModelStatus) -> Json:
@@ -76,6 +87,7 @@ def _state(model: ModelStatus, in_detail: bool) -> Json:
         **({"batchingNote": model.batching_note} if model.batching_note and in_detail else {}),
         **({"onDemand": _on_demand(model.on_demand)} if model.on_demand else {}),
         **({"stages": _stages(model.stages)} if model.stages else {}),
+        **({"rollout": rollout_json(model.rollout, in_detail)} if model.rollout else {}),
         "noticeTopics": list(model.notices),
         "incidents": incidents if in_detail else [{key: each[key] for key in public} for each in incidents],
     }

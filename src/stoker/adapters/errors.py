@@ -61,6 +61,7 @@ _ERRORS: dict[type[StokerError], tuple[int, str]] = {
     errors.VersionNotFound: (404, "ModelVersionNotFoundException"),
     errors.AlreadyRegistered: (409, "ConflictStatusException"),
     errors.VersionNotReady: (409, "ConflictStatusException"),
+    errors.Conflict: (409, "ConflictStatusException"),
     errors.NoRoom: (507, _INTERNAL),
 }
 

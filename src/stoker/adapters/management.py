@@ -1,17 +1,19 @@
 """TorchServe's management calls, with their parameters and sentences, for REST and gRPC alike."""
 
 import json
+import re
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stoker.adapters.descriptions import Json, describe_models, listing
+from stoker.adapters.descriptions import Json, describe_models, listing, rollout_json
 from stoker.adapters.errors import Refused, not_allowed
 from stoker.adapters.local_users import is_owner, require_owner
 from stoker.adapters.parameters import Parameters
 from stoker.domain.backend import Backend
 from stoker.domain.call import Call
 from stoker.domain.errors import BadRequest, CallFailed, Failure
+from stoker.domain.rollout import Plan, RolloutStatus
 from stoker.domain.spec import Registration
 from stoker.domain.status import ModelStatus
 from stoker.engine.engine import Engine
@@ -28,6 +30,7 @@ REGISTERING = (
 SCALING = "min_worker:integer max_worker:integer synchronous:boolean"
 # TorchServe documents number_gpu and timeout, and does nothing with them.
 _ALSO_IN_SCALING = ("model_name", "model_version", "number_gpu", "timeout")
+ROLLING_OUT = "canary:number shadow:boolean step_seconds:integer step_requests:integer workers:integer"
 UNREGISTERING = ("synchronous", "timeout")
 
 
@@ -125,6 +128,25 @@ class Management:
         await self.engine.set_default(name, version)
         return Outcome(200, f'Default version successfully updated for model "{name}" to "{version}"')
 
+    async def roll_out(self, name: str, version: str, given: Parameters) -> Json:
+        require_owner()
+        given.allow_only(*names_in(ROLLING_OUT))
+        return self._rollout(await self.engine.rollouts.start(name, version, _plan(given)))
+
+    async def roll_back(self, name: str) -> Outcome:
+        require_owner()
+        return Outcome(200, await self.engine.rollouts.roll_back(name))
+
+    def list_rollouts(self) -> list[Json]:
+        return list(map(self._rollout, self.engine.rollouts.statuses()))
+
+    def describe_rollout(self, name: str) -> Json:
+        default = self.engine.describe(name).spec.version
+        if not (status := self.engine.rollouts.status(name)):
+            message = f"Model {name} has had no rollout since the server started."
+            raise Refused(404, "RolloutNotFoundException", message, f"Its default version is {default}.")
+        return self._rollout(status)
+
     def list_models(self, given: Parameters) -> Json:
         return model_listing(self.engine, given)
 
@@ -137,6 +159,9 @@ class Management:
                 if (metadata := await self._ask_handler(model)) is not None:
                     description["customizedMetadata"] = metadata
         return descriptions
+
+    def _rollout(self, status: RolloutStatus) -> Json:
+        return rollout_json(status, self.in_detail and is_owner())
 
     def _registration(self, given: Parameters) -> Registration:
         url = given.required("url")
@@ -188,6 +213,22 @@ class Management:
 
 def _present(**values: Any) -> Json:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _plan(given: Parameters) -> Plan:
+    text, shadow = given.text("canary"), given.flag("shadow", False)
+    if shadow == (text is not None):
+        raise BadRequest("Give either canary=PERCENT or shadow=true.")
+    percent = float(text) if text and re.fullmatch(r"[0-9]*\.?[0-9]+", text) else 0
+    if text and not 0 < percent < 100:
+        cause = "The old version needs some requests, for comparison. To switch at once, use set-default or --now."
+        raise BadRequest("Parameter canary must be a per cent above 0 and below 100.", cause * (percent == 100))
+    numbers = _present(**{name: given.number(name) for name in ("step_seconds", "step_requests", "workers")})
+    for name, number in numbers.items():
+        if number < (least := int(name != "step_seconds")):
+            raise BadRequest(f"Parameter {name} must be at least {least}, not {number}.")
+    _checked_workers(numbers.get("workers", 0))
+    return Plan(100 if shadow else percent, shadow, **numbers)
 
 
 def _initial_workers(given: Parameters) -> int | None:

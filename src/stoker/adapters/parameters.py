@@ -26,7 +26,7 @@ class Parameters:
         return name in self._values
 
     def allow_only(self, *known: str) -> None:
-        for name in self._names():
+        for name in self.names():
             if name not in known:
                 near = difflib.get_close_matches(_shown(name).lower(), known, n=1)
                 advice = f"Did you mean {near[0]}?" if near else f"This call takes {', '.join(known)}."
@@ -36,14 +36,14 @@ class Parameters:
         """Lets a name pass that has nothing to do with the call. TorchServe's clients send some."""
         unrelated = {
             name
-            for name in self._names()
+            for name in self.names()
             if not (_RELATED.search(name) or difflib.get_close_matches(_shown(name).lower(), known, n=1))
         }
         Parameters({name: value for name, value in self._values.items() if name not in unrelated}).allow_only(*known)
 
     def require_copy_of(self, unread: "Parameters", advice: str) -> None:
         """Refuses a call that has parameters where they are not read, unless they only repeat these."""
-        for name in unread._names():
+        for name in unread.names():
             if str(unread._values[name]).lower() != str(self._values.get(name)).lower():
                 raise BadRequest(f'Parameter "{_shown(name)}" would be ignored. {advice}')
 
@@ -80,7 +80,7 @@ class Parameters:
             return None
         raise BadRequest(f"Parameter {name} must be at least {least}, not {number}.")
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         """Without those that scripts add only to get past caches, such as jQuery's `_`."""
         return [name for name in self._values if not name.startswith("_")]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,10 +15,12 @@ from stoker.api.payloads import encode
 from stoker.config.addresses import Address
 from stoker.domain.errors import ConfigError, StokerError
 from stoker.domain.incident import Incident
+from stoker.domain.rollout import RolloutStatus
 from stoker.policy.incident_text import from_json, render
 
 _CONNECT_SECONDS = 10.0
 _MOST_QUOTED = 500
+_POLL_SECONDS = 0.5
 _Self = TypeVar("_Self", bound="Client")
 _T = TypeVar("_T")
 
@@ -168,6 +171,47 @@ class Client:
     def unregister(self, model: str) -> str:
         return self._order("DELETE", f"/models/{_path(model)}")
 
+    def set_default(self, model: str) -> str:
+        """`model` is NAME/VERSION. It gets all the requests that name no version, at once."""
+        return self._order("PUT", f"/models/{_version_path(model)}/set-default")
+
+    def rollout(
+        self,
+        model: str,
+        *,
+        canary: float | None = None,
+        shadow: bool = False,
+        step_seconds: int | None = None,
+        step_requests: int | None = None,
+        workers: int | None = None,
+        wait: bool = True,
+    ) -> RolloutStatus:
+        """`model` is NAME/VERSION, and `canary` a per cent. A rollback is an outcome, and raises nothing."""
+        options = {"step_seconds": step_seconds, "step_requests": step_requests, "workers": workers}
+        body = self._ask("POST", f"/models/{_version_path(model)}/rollout", canary=canary, shadow=shadow, **options)
+        status = self._read(_rollout, body)
+        updates = self.follow_rollout(status)
+        while wait and not status.is_over:
+            status = next(updates)
+        return status
+
+    def rollout_status(self, name: str) -> RolloutStatus:
+        """Of the model's running rollout, or else its latest."""
+        return self._read(_rollout, self._ask("GET", f"/rollouts/{_name_path(name)}"))
+
+    def follow_rollout(self, status: RolloutStatus) -> Iterator[RolloutStatus]:
+        """Gives its status twice a second, and last its outcome."""
+        while not status.is_over:
+            time.sleep(_POLL_SECONDS)
+            before, status = status, self.rollout_status(status.model_name)
+            if (status.version, status.shadow) != (before.version, before.shadow):
+                raise StokerError(f"The rollout of version {before.version} has ended, and another has begun.")
+            yield status
+
+    def rollback(self, name: str) -> str:
+        """Ends the model's rollout or, if there is none, returns to its previous default version."""
+        return self._order("POST", f"/models/{_name_path(name)}/rollback")
+
     def _describe(self, name: str | None) -> list[Any]:
         if name is not None:
             return self._versions(name)
@@ -256,6 +300,22 @@ def _path(model: str) -> str:
     if len(parts) > 2 or not all(part.strip(".") for part in parts):
         raise ConfigError(f"{model!r} is not a model's NAME or NAME/VERSION.")
     return quote(model, errors="replace")
+
+
+def _name_path(name: str) -> str:
+    if "/" in name:
+        raise ConfigError(f"{name!r} is not a model's NAME alone. Leave out the version.")
+    return _path(name)
+
+
+def _version_path(model: str) -> str:
+    if "/" not in model:
+        raise ConfigError(f"{model!r} names no version. Give NAME/VERSION.")
+    return _path(model)
+
+
+def _rollout(body: Any) -> RolloutStatus:
+    return msgspec.convert(body, RolloutStatus)
 
 
 def _model(description: dict[str, Any]) -> Model:

@@ -32,6 +32,8 @@ _COMMANDS = {
     "register": ("manage:register", "Add a model to a running server."),
     "scale": ("manage:scale", "Change the number of a model's workers."),
     "unregister": ("manage:unregister", "Remove a model from a running server."),
+    "rollout": ("rollout:rollout", "Move a model's requests to a new version, and back if it does worse."),
+    "rollback": ("rollout:rollback", "End a rollout, or return to the previous default version."),
     "why": ("why:why", "Explain the latest failures."),
     "replay": ("replay:replay", "Run the requests behind an incident again."),
     "stack": ("stack:stack", "Show what a model's workers are doing right now."),

@@ -57,7 +57,7 @@ def register(
     def order(client: Client) -> str:
         return client.register(source, name=name, workers=workers, batch_size=batch_size, wait=not no_wait)
 
-    return _carry_out(order, "Loading", json, where)
+    return carry_out(order, "Loading", json, where)
 
 
 def scale(
@@ -91,7 +91,7 @@ def scale(
     def order(client: Client) -> str:
         return client.scale(model, workers, max_workers=max_workers, wait=not no_wait)
 
-    return _carry_out(order, "Scaling", json, where)
+    return carry_out(order, "Scaling", json, where)
 
 
 def unregister(model: str, /, *, json: bool = False, where: Where = HERE) -> int:
@@ -106,10 +106,10 @@ def unregister(model: str, /, *, json: bool = False, where: Where = HERE) -> int
     json
         Print the server's reply.
     """
-    return _carry_out(lambda client: client.unregister(model), "Finishing its requests", json, where)
+    return carry_out(lambda client: client.unregister(model), "Finishing its requests", json, where)
 
 
-def _carry_out(order: Callable[[Client], str], doing: str, json: bool, where: Where) -> int:
+def carry_out(order: Callable[[Client], str], doing: str, json: bool, where: Where) -> int:
     with connect(where) as client:
         try:
             with progress(doing):

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from stoker.config.model_keys import read_model_keys
 from stoker.config.settings import Settings
 from stoker.config.sources import SNAPSHOT_NAME
 from stoker.domain.errors import ConfigError
+from stoker.domain.rollout import Plan
 from stoker.domain.spec import Origin, Registration
 
 log = logging.getLogger(__name__)
@@ -24,11 +27,11 @@ def startup_registrations(settings: Settings) -> list[Registration]:
         # A server records each model's real version. TorchServe does not check the ones that people write by hand.
         is_recorded = bool(settings.config_file and SNAPSHOT_NAME.fullmatch(settings.config_file.name))
         known = [
-            _from_snapshot(name, version if is_recorded else None, entry)
+            from_snapshot(name, version if is_recorded else None, entry)
             for name, versions in snapshot["models"].items()
             for version, entry in versions.items()
         ]
-        return known + [_from_snapshot(entry.get("modelName"), None, entry) for entry in snapshot.get("unread", ())]
+        return known + [from_snapshot(entry.get("modelName"), None, entry) for entry in snapshot.get("unread", ())]
     words = [item.lower() for item in settings.load_models]
     if words == ["standalone"]:  # TorchServe's word for none
         return []
@@ -63,7 +66,14 @@ def _whole_store(store: Path | None) -> list[str]:
     ]
 
 
-def _from_snapshot(name: str | None, version: str | None, entry: Mapping[str, Any]) -> Registration:
+def _plan(name: str | None, fields: object) -> Plan | None:
+    try:
+        return None if fields is None else msgspec.convert(fields, Plan)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The stored rollout of {name} is damaged: {error}.") from None
+
+
+def from_snapshot(name: str | None, version: str | None, entry: Mapping[str, Any]) -> Registration:
     timeouts = {"responseTimeoutSeconds": "responseTimeout", "startupTimeoutSeconds": "startupTimeout"}
     keys = {key: value for key, value in entry.items() if key not in timeouts}
     keys |= {whole: entry[exact] for exact, whole in timeouts.items() if exact in entry}
@@ -81,6 +91,8 @@ def _from_snapshot(name: str | None, version: str | None, entry: Mapping[str, An
         runtime=text.get("runtimeType"),
         pinned=pinned,
         make_default=str(entry.get("defaultVersion")).lower() == "true",
+        was_default=entry.get("previousDefault") is True,
+        rollout=_plan(name, entry.get("rollout")),
         at_startup=True,
         s3_sse_kms=entry.get("s3SseKms") is True,
         origin=origin,

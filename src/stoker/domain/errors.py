@@ -99,6 +99,10 @@ class VersionNotReady(StokerError):
         super().__init__(message, incident.cause if incident else "", incident)
 
 
+class Conflict(StokerError):
+    """A rollout or a rollback makes no sense as the model's versions now stand."""
+
+
 class NotSaved(StokerError):
     """A change could not be written to a snapshot, so a restart would undo it."""
 

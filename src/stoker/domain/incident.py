@@ -21,6 +21,7 @@ class Kind(str, Enum):
     GPU_ERROR = "gpu_error"
     OUT_OF_MEMORY = "out_of_memory"
     MEMORY_LEAK = "memory_leak"
+    ROLLBACK = "rollback"
 
 
 class Phase(str, Enum):

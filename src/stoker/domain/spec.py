@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from stoker.domain.rollout import Plan
 from stoker.wire.orders import Input
 
 # Some of Tuning's fields, by name: what one source (a YAML file, a register call) has to say.
@@ -201,6 +202,9 @@ class Registration:
     timeouts: Overrides = field(default_factory=dict)  # yields to the YAML and the `models` setting
     pinned: Overrides = field(default_factory=dict)  # beats everything: a snapshot, a flag of `stoker serve`
     make_default: bool = False
+    was_default: bool = False  # before the present default, so a rollback returns to it
+    rollout: Plan | None = None  # that an earlier server had begun
+    is_restored: bool = False  # this start does not name it, but a choice of default needs it
     at_startup: bool = False
     hidden: bool = False  # left out of listings, as a workflow's functions are
     transient: bool = False  # left out of snapshots, as a workflow's models are
@@ -218,6 +222,21 @@ class SavedModel(NamedTuple):
     tuning: Tuning | None  # None, like the runtime, while it is not open
     runtime: str | None
     is_default: bool
+    was_default: bool = False
+    rollout: Plan | None = None
+    is_chosen: bool = False  # an operator picked this model's default while the server ran
+
+
+class ChosenVersions(NamedTuple):
+    """What operators chose for one model, for a restart that has no snapshot."""
+
+    default: str
+    previous: str | None
+    candidate: str | None  # it was being rolled out, by `plan`
+    plan: Plan | None
+    named: Mapping[str, str]  # where the versions that the start named were, by version
+    named_default: str | None  # which of those places the config file made the default, if any
+    added: list[Registration]  # those of the three versions that were registered later
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from stoker.domain.incident import Incident
+from stoker.domain.rollout import RolloutStatus
 from stoker.domain.spec import ModelSpec, Tuning
 
 
@@ -107,4 +108,5 @@ class ModelStatus:
     stages: StageSeconds | None = None  # None where this process runs no worker of the model
     warm_start_note: str = ""  # why workers start cold, or import some libraries themselves
     batching_note: str = ""  # what was learnt about the cost of its batches
+    rollout: RolloutStatus | None = None  # the model's running or latest one, if that is of this version
     is_open: bool = True  # False while its archive is being opened, or cannot be; little of `spec` is known then

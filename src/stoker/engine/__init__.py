@@ -23,6 +23,7 @@ Who owns what
     │               └── ProcessGroup  process/group.py    its processes, and the evidence that they leave
     ├── Opener                      opener.py             the models named at start, until they are open
     ├── Lookup                      lookup.py             the calls that wait for those
+    ├── Rollouts                    rollouts/rollouts.py  each change of a model's default version
     ├── LibraryTemplates            process/library_templates.py   the processes that workers fork from
     ├── Evictor                     workers/evictor.py    which model makes room, when models load on demand
     ├── Governor                    workers/governor.py   the memory that all models share

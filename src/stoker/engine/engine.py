@@ -23,8 +23,8 @@ from stoker.domain.errors import (
 from stoker.domain.incident import Incident
 from stoker.domain.limits import SizeLimits
 from stoker.domain.policies import Policies
-from stoker.domain.spec import ModelSpec, Registration, SavedModel, Tuning
-from stoker.domain.status import Health, ModelState, ModelStatus
+from stoker.domain.spec import ChosenVersions, ModelSpec, Registration, SavedModel, Tuning
+from stoker.domain.status import Health, ModelStatus
 from stoker.engine import readiness
 from stoker.engine.calls.budget import BodyBudget
 from stoker.engine.incidents.capturer import Capturer
@@ -40,6 +40,8 @@ from stoker.engine.process.launcher import Launcher
 from stoker.engine.process.library_templates import LibraryTemplates
 from stoker.engine.process.torchrun import rank_count
 from stoker.engine.registry import Entry, Registry
+from stoker.engine.rollouts.restorer import Restorer
+from stoker.engine.rollouts.rollouts import Rollouts
 from stoker.engine.services import Services
 from stoker.engine.tasks import Tasks
 from stoker.engine.workers.evictor import Evictor
@@ -117,31 +119,41 @@ class Engine:
             usable_cpus(),
             itertools.count(settings.initial_worker_port),
             self._expected_processes,
-            lambda incident: self.on_failure(incident),
+            self._model_failed,
         )
         self._templates = self.governor.templates = LibraryTemplates(self.services, self.governor.has_spare)
         self._evictor = Evictor(self.governor, self._templates, self.services) if settings.load_on_demand else None
         self._intake = Intake(self.store, self.services)
         self._opener = Opener(self._registry, self._intake, self.services, self._serve_opened)
         self._lookup = Lookup(self._registry, self._opener, self.services, lambda: self.is_draining)
+        self.rollouts = Rollouts(self._registry, self._lookup.fronts, self.services, lambda: self.save())
         self._tasks.start(self.governor.run())
 
-    def start(self, registrations: Sequence[Registration]) -> Awaitable[None]:
+    def start(
+        self, registrations: Sequence[Registration], choices: Mapping[str, ChosenVersions] = {}
+    ) -> Awaitable[None]:
         """The models are wanted from this moment. The result is done when each is open, or has failed to open once."""
 
         async def until_tried() -> None:
             timer = asyncio.get_running_loop().call_later(_USUAL_OPENING_SECONDS, self.started.set)
+            restorer.settle()
             while self._registry.opening():
                 await self._opener.next_outcome()
+                restorer.settle()
             timer.cancel()
             self.started.set()
 
         self._opener.open_all(registrations)
+        restorer = Restorer(choices, self._registry, self._opener, self.rollouts, self._lookup.fronts)
+        for entry in self._registry:
+            if entry.plan:
+                self.rollouts.resume(entry)
         return self._tasks.start(until_tried())
 
     async def stop(self, patience: float) -> None:
         """Refuses new calls, gives those already accepted `patience` seconds, and ends every worker."""
         self.is_draining = True
+        self.rollouts.stop()
         self.store.stop()
         self._opener.announce()
         await asyncio.gather(*(model.drain_and_stop(patience) for model in list(self._running)))
@@ -223,6 +235,7 @@ class Engine:
         self._refuse_while_draining(name)
         entry = self._registry.find_removable(name, version)
         self._registry.remove(entry)
+        self.rollouts.version_left(entry)
         self._opener.announce()
         await self._see_off(entry, self.settings.unregister_model_timeout)
 
@@ -243,13 +256,7 @@ class Engine:
         return self._status(entry)
 
     async def set_default(self, name: str, version: str) -> None:
-        entry = self._registry.find(name, version)
-        self._refuse_while_draining(name)
-        if not (entry.model and entry.is_confirmed) or entry.state is ModelState.FAILED:
-            incident = entry.model.pool.loads.incident if entry.model else entry.incident
-            raise VersionNotReady(name, version, "made the default", incident)
-        self._registry.set_default(entry)
-        await self.save()
+        await self.rollouts.set_default(name, version)
 
     def saved_models(self) -> Mapping[str, tuple[SavedModel, ...]]:
         return self._registry.saved()
@@ -373,6 +380,11 @@ class Engine:
             self.services.observer.model_removed(model.spec.name)
         log.info("Model %s is unregistered", model.spec)
 
+    def _model_failed(self, incident: Incident) -> None:
+        optional = ((entry.name, entry.version) for entry in self._registry if entry.is_optional)
+        if (incident.model, incident.version) not in optional:
+            self.on_failure(incident)
+
     def _refuse_while_draining(self, model: str) -> None:
         if self.is_draining:
             raise CallFailed(Failure.SHUTTING_DOWN, model)
@@ -380,7 +392,8 @@ class Engine:
     def _status(self, entry: Entry) -> ModelStatus:
         is_default = self._registry.is_default(entry)
         if entry.model:
-            return entry.model.status(is_default)
+            status, rollout = entry.model.status(is_default), self.rollouts.status(entry.name)
+            return replace(status, rollout=rollout) if rollout and rollout.version == entry.version else status
         wish = entry.registration
         spec = ModelSpec(entry.name, entry.version, wish.handler or "", "python", Path(), None, {}, wish, "")
         incidents = [entry.incident] if entry.incident else []

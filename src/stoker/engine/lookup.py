@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Protocol
 
 from stoker.domain.call import SMALL_BODY, Call, Reply
 from stoker.domain.errors import (
@@ -10,10 +11,19 @@ from stoker.domain.errors import (
     ModelNotFound,
     VersionNotFound,
 )
-from stoker.engine.model.model import Model
 from stoker.engine.opener import Opener
 from stoker.engine.registry import Entry, Registry
 from stoker.engine.services import Services
+
+
+class Front(Protocol):
+    """Takes a model's calls: one of its versions, or something that deals them among several."""
+
+    def submit(self, call: Call) -> asyncio.Future[Reply]: ...
+
+
+# By name, what takes the calls that name no version in place of the default one. None makes them wait.
+Fronts = dict[str, Front | None]
 
 
 class Lookup:
@@ -21,6 +31,7 @@ class Lookup:
 
     def __init__(self, registry: Registry, opener: Opener, services: Services, is_draining: Callable[[], bool]) -> None:
         self._registry, self._opener, self._services, self._is_draining = registry, opener, services, is_draining
+        self.fronts: Fronts = {}
         self._early_calls = self._early_bytes = 0
 
     def entry_for(self, name: str, version: str | None) -> Entry | None:
@@ -34,10 +45,12 @@ class Lookup:
                 return None
             raise
 
-    def model_for(self, name: str, version: str | None) -> Model | None:
+    def model_for(self, name: str, version: str | None) -> Front | None:
         """None while it is being opened."""
         if self._is_draining():
             raise CallFailed(Failure.SHUTTING_DOWN, name)
+        if self.fronts and version is None and name in self.fronts:
+            return self.fronts[name]
         entry = self.entry_for(name, version)
         if entry and entry.incident:
             self._services.observer.call_ended(name, version, 0, 0, entry.version, Failure.MODEL_FAILED.name.lower())
@@ -45,7 +58,7 @@ class Lookup:
         return entry.model if entry else None
 
     async def predict_once_open(self, call: Call) -> Reply:
-        async def opened() -> Model:
+        async def opened() -> Front:
             while not (model := self.model_for(call.model, call.version)):
                 await self._opener.next_outcome()
             return model

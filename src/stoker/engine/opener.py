@@ -34,6 +34,9 @@ class Opener:
 
     def open_all(self, registrations: Sequence[Registration]) -> None:
         self._intake.models_at_startup = len(registrations)
+        self.open_more(registrations)
+
+    def open_more(self, registrations: Sequence[Registration]) -> None:
         for entry in [self._registry.want(registration) for registration in registrations]:
             self._services.tasks.start(self._keep_trying(entry))
 

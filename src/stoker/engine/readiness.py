@@ -9,6 +9,8 @@ from stoker.engine.registry import Entry
 def server_health(entries: Iterable[Entry], is_multi_tenant: bool, loads_on_demand: bool) -> Health:
     health = Health.READY
     for entry in entries:
+        if entry.is_optional:
+            continue
         if loads_on_demand and (entry.model or entry.incident):
             continue  # a request would wait for the load, and a broken model is its own callers' concern
         if is_multi_tenant and not entry.is_required:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from stoker.domain.errors import AlreadyRegistered, DefaultVersionInUse, ModelNotFound, VersionNotFound
 from stoker.domain.incident import Incident
 from stoker.domain.limits import SizeLimits
+from stoker.domain.rollout import Plan
 from stoker.domain.spec import Registration, SavedModel, hub_id_of
 from stoker.domain.status import ModelState
 from stoker.engine.intake import presumed_name
@@ -26,6 +27,13 @@ class Entry:
     model: Model | None = None  # None until its files are open
     incident: Incident | None = None  # why they could not be opened
     repairs: "Entry | None" = None  # an entry that could not be opened, which comes back if this one is refused
+    plan: Plan | None = None  # while it is being rolled out
+    was_default: bool = False  # a rollback returns to it
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the server is whole without it: it is on trial, or was brought back only in case of a rollback."""
+        return self.plan is not None or (self.was_default and self.registration.is_restored)
 
     @property
     def state(self) -> ModelState:
@@ -50,6 +58,7 @@ class Registry:
         self._entries: dict[str, list[Entry]] = {}  # by name, in the order in which they were wanted
         self._defaults: dict[str, Entry] = {}
         self._chosen: set[str] = set()  # the names whose default somebody picked, so that order no longer decides
+        self._chosen_live: set[str] = set()  # of those, the ones that an operator picked and not a file
         self._saved: dict[str, tuple[SavedModel, ...]] = {}  # kept up to date, so that a snapshot costs little
         self._unopened: dict[Entry, None] = {}
         self._orders = itertools.count()
@@ -98,6 +107,12 @@ class Registry:
     def is_default(self, entry: Entry) -> bool:
         return self._defaults.get(entry.name) is entry
 
+    def has_chosen_default(self, name: str) -> bool:
+        return name in self._chosen_live
+
+    def previous(self, name: str) -> Entry | None:
+        return next((entry for entry in self._entries.get(name, ()) if entry.was_default), None)
+
     def check_free(self, name: str, version: str) -> None:
         """A version that could not be opened is free, as registering it again is how one repairs it."""
         if (entry := self._with_version(name, version)) and not entry.incident:
@@ -116,6 +131,7 @@ class Registry:
     def want(self, registration: Registration) -> Entry:
         name, version = presumed_name(registration), registration.version or ""
         entry = Entry(registration, name, version, next(self._orders), is_required=True, is_confirmed=True)
+        entry.plan, entry.was_default = registration.rollout, registration.was_default
         self._insert(entry)
         if registration.make_default:
             self.set_default(entry)
@@ -188,12 +204,24 @@ class Registry:
         self._chosen.add(entry.name)
         self._changed(entry.name)
 
+    def choose_default(self, entry: Entry, previous: Entry | None) -> None:
+        for each in self._entries[entry.name]:
+            each.was_default = each is previous and each is not entry
+        self._chosen_live.add(entry.name)
+        self.set_default(entry)
+
+    def set_plan(self, entry: Entry, plan: Plan | None) -> None:
+        """A rollout also settles the default, so that no restart gives its place to the version on trial."""
+        entry.plan = plan
+        self.choose_default(self._defaults[entry.name], self.previous(entry.name))
+
     def remove(self, entry: Entry) -> None:
         name = entry.name
         self._entries[name].remove(entry)
         self._unopened.pop(entry, None)
         if self.is_default(entry):
             self._chosen.discard(name)
+            self._chosen_live.discard(name)
         if not self._entries[name]:
             del self._entries[name], self._defaults[name]
         self._changed(name)
@@ -224,6 +252,7 @@ class Registry:
     def _swap(self, old: Entry, new: Entry) -> None:
         entries = self._entries[old.name]
         entries[entries.index(old)], new.order = new, old.order
+        new.was_default = old.was_default
         if self.is_default(old):
             self._defaults[old.name] = new
         self._unopened.pop(old, None)
@@ -242,7 +271,8 @@ class Registry:
             kept = entry if entry.is_confirmed else entry.repairs
             if kept and kept.name == name and not kept.registration.transient:
                 tuning, runtime = (kept.model.tuning, kept.model.spec.runtime) if kept.model else (None, None)
-                saved.append(SavedModel(kept.version, kept.registration, tuning, runtime, self.is_default(entry)))
+                roles = self.is_default(entry), entry.was_default, entry.plan, name in self._chosen_live
+                saved.append(SavedModel(kept.version, kept.registration, tuning, runtime, *roles))
         if saved:
             self._saved[name] = tuple(saved)
         else:

@@ -29,6 +29,7 @@ _PLAIN_FACTS = frozenset(
     install_py_dep_per_model installed library limit module_file nearest_file open_files open_files_limit python
     raised_in reason request_ids requirements result_type returned_length returned_type shared_memory size
     timeout_seconds timeout_setting weights_bytes weights_format worker max_worker_memory rank requests status
+    new_version old_version share underlying_incident
     """.split()  # noqa: SIM905
 ).union(FINDINGS)
 _VOCABULARY = frozenset(

@@ -25,6 +25,7 @@ _WHAT = {
     Phase.REQUEST: "failed a request",
     Phase.IDLE: "lost a worker",
 }
+_WHAT_OF_KIND = {Kind.MEMORY_LEAK: "is leaking memory", Kind.ROLLBACK: "was rolled back"}
 # They serve the rules, and tell a reader nothing that the cause does not.
 _UNSHOWN_FACTS = (
     "raised_in",
@@ -54,7 +55,7 @@ def from_json(fields: Any) -> Incident:
 
 
 def headline(incident: Incident) -> str:
-    what = "is leaking memory" if incident.kind is Kind.MEMORY_LEAK else _WHAT[incident.phase]
+    what = _WHAT_OF_KIND.get(incident.kind) or _WHAT[incident.phase]
     times = f", {incident.count} times" if incident.count > 1 else ""
     subject = f"{incident.model} {incident.version}".strip() or "The server"
     if not incident.model and incident.phase is Phase.IDLE:

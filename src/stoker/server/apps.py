@@ -14,6 +14,7 @@ from stoker.adapters.http.routes.models import model_routes, token_routes
 from stoker.adapters.http.routes.openapi import with_description
 from stoker.adapters.http.routes.operator import operator_routes
 from stoker.adapters.http.routes.probes import probe_routes
+from stoker.adapters.http.routes.rollouts import rollout_routes
 from stoker.adapters.http.routes.sagemaker import sagemaker_routes
 from stoker.adapters.http.routes.workflows import workflow_routes
 from stoker.adapters.http.targets import mms_target, no_target, torchserve_target, with_predict_route
@@ -56,6 +57,7 @@ class RouteMaker:
         if "management" in roles:
             management = (MmsManagement if is_mms else Management)(engine, in_detail)
             routes += model_routes(management, keys) + (token_routes(management, keys) if keys else [])
+            routes += [] if is_mms else rollout_routes(management, keys)
             if in_detail:
                 routes += operator_routes(engine, keys) + dashboard_routes(engine, self._telemetry, keys)
         if "metrics" in roles:

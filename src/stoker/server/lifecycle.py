@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from stoker.config.settings import Profile, Settings
 from stoker.config.startup import startup_registrations
 from stoker.domain.errors import ConfigError
 from stoker.domain.incident import Incident
-from stoker.domain.spec import Registration
+from stoker.domain.spec import ChosenVersions, Registration
 from stoker.engine.engine import Engine
 from stoker.engine.tasks import Tasks
 from stoker.policy.incident_text import headline
@@ -34,7 +34,8 @@ from stoker.server.apps import RouteMaker, roles_by_address
 from stoker.server.grpc_ports import ClosePort, check_grpc, open_grpc
 from stoker.server.reload import reload_on_change
 from stoker.server.snapshots import Snapshots
-from stoker.server.welcome import welcome
+from stoker.server.welcome import about_defaults, welcome
+from stoker.store.chosen_versions import ChosenVersionsFile
 from stoker.store.journal import Journal
 from stoker.store.memory_log import MemoryLog, abandoned_samples
 from stoker.store.scratch import Scratch
@@ -80,6 +81,7 @@ def run(
         for level, text in settings.messages:
             log.log(level, "%s", text)
         models = startup_registrations(settings) if registrations is None else registrations
+        choices = ChosenVersionsFile(settings.journal_dir).read() if settings.profile is Profile.STOKER else {}
         early_signals: list[int] = []  # kept for the loop, as from here on there are files to clear away
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda number, _: early_signals.append(number))
@@ -104,7 +106,7 @@ def run(
                 engine.incidents.adopt(incident_of(sample, id))
             server = _Server(engine, telemetry, keys, scratch, reload)
             server.heed_signals(early_signals)
-            return await server.serve(sockets, models, on_listening)
+            return await server.serve(sockets, models, choices, on_listening)
 
         return uvloop.run(serve())
 
@@ -125,6 +127,9 @@ class _Server:
         self._snapshots = None
         if self._settings.snapshots:
             self._snapshots = Snapshots(SnapshotWriter(self._settings), engine.saved_models)
+        elif self._settings.profile is Profile.STOKER:
+            self._snapshots = Snapshots(ChosenVersionsFile(self._settings.journal_dir), engine.saved_models)
+        if self._snapshots:
             engine.save = self._snapshots.save
 
     def heed_signals(self, early: list[int]) -> None:
@@ -137,6 +142,7 @@ class _Server:
         self,
         sockets: dict[Address, socket.socket],
         models: Sequence[Registration],
+        choices: Mapping[str, ChosenVersions],
         on_listening: Callable[[], None] | None,
     ) -> int:
         loop, engine = asyncio.get_running_loop(), self._engine
@@ -152,7 +158,7 @@ class _Server:
             ports.enter_context(announced(self._settings.journal_dir, self._control_path))
             stack.push_async_callback(self._drain)
             began_ns = time.time_ns()
-            registering = self._tasks.start(self._announce_models(engine.start(models), bool(models)))
+            registering = self._tasks.start(self._announce_models(engine.start(models, choices), bool(models)))
             if self._settings.enable_grpc:
                 await open_grpc(engine, self._telemetry, self._keys, closers.append)
             for listener in listeners:  # last, so that no probe passes while a gRPC port is closed
@@ -205,6 +211,8 @@ class _Server:
         if is_stoker:
             self._tasks.start(welcome(engine, self._telemetry, self._keys))
         await opening
+        for line in about_defaults(engine.describe_all()):
+            log.info("%s", line)
         for warning in about_unused_tuning(self._settings, {model.spec.name for model in engine.describe_all()}):
             log.warning("%s", warning)
         is_empty = not any(model.is_open for model in engine.describe_all())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from stoker.domain.errors import NotSaved
 from stoker.domain.spec import SavedModel
+from stoker.store.chosen_versions import ChosenVersionsFile
 from stoker.store.snapshots import SnapshotWriter
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,9 @@ log = logging.getLogger(__name__)
 class Snapshots:
     """Owns the order of snapshot writes. One runs at a time."""
 
-    def __init__(self, writer: SnapshotWriter, models: Callable[[], Mapping[str, tuple[SavedModel, ...]]]) -> None:
+    def __init__(
+        self, writer: SnapshotWriter | ChosenVersionsFile, models: Callable[[], Mapping[str, tuple[SavedModel, ...]]]
+    ) -> None:
         self._writer, self._models = writer, models
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None  # the write that has not yet read the models

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
@@ -39,6 +40,15 @@ async def welcome(engine: Engine, telemetry: Telemetry, keys: Keys | None) -> No
         if any(model.spec.schema for model in ready) and engine.settings.inference_address.scheme != "unix":
             lines += ["", f"Or open {_base_url(engine.settings)}/docs"]
         telemetry.say("\n".join(["", f"{count}. Try:", "", *lines, ""]))
+
+
+def about_defaults(models: list[ModelStatus]) -> Iterator[str]:
+    """A sentence for each model that has more than one version."""
+    for name, group in groupby((model for model in models if model.spec.version), lambda model: model.spec.name):
+        versions = {model.spec.version: model.is_default for model in group}
+        default = next((version for version, is_default in versions.items() if is_default), None)
+        if default and len(versions) > 1:
+            yield f"Model {name} has the versions {', '.join(versions)}. The default is {default}."
 
 
 def _loading(engine: Engine) -> list[str]:

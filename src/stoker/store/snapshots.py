@@ -12,6 +12,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from stoker.config.settings import Settings
 from stoker.config.sources import list_snapshots, snapshot_folder
 from stoker.domain.errors import NotSaved
@@ -96,7 +98,7 @@ class SnapshotWriter:
 
 
 def _text(name: str, versions: tuple[SavedModel, ...]) -> _Text:
-    by_version = {model.version: _entry(model) for model in versions if model.version}
+    by_version = {model.version: snapshot_entry(model) for model in versions if model.version}
     known = json.dumps({name: by_version})[1:-1] if by_version else ""
     # TorchServe passes over keys that it does not know.
     unread = json.dumps([_unread_entry(model) for model in versions if not model.version])[1:-1]
@@ -112,10 +114,10 @@ def _escaped(text: str) -> bytes:
 
 def _unread_entry(model: SavedModel) -> dict[str, Any]:
     name = model.registration.name
-    return {**({"modelName": name} if name else {}), **_entry(model)}
+    return {**({"modelName": name} if name else {}), **snapshot_entry(model)}
 
 
-def _entry(model: SavedModel) -> dict[str, Any]:
+def snapshot_entry(model: SavedModel) -> dict[str, Any]:
     registration = model.registration
     # A model that could not be opened keeps what the last snapshot said of it.
     values = vars(model.tuning) if model.tuning else registration.pinned
@@ -132,6 +134,8 @@ def _entry(model: SavedModel) -> dict[str, Any]:
         "runtimeType": model.runtime or registration.runtime,
         "handler": registration.handler or None,
         TUNING_KEYS["preload_model"].name: registration.pinned.get("preload_model"),
+        "previousDefault": model.was_default or None,
+        "rollout": msgspec.to_builtins(model.rollout),
     }
     return entry | {key: value for key, value in extras.items() if value is not None}
 

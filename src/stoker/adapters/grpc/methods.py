@@ -26,8 +26,8 @@ from stoker.engine.engine import Engine
 
 _OK, _CANCELLED, _DEADLINE_EXCEEDED = 0, 1, 4
 
-# Peer, method, status code, seconds.
-RpcServed = Callable[[str, str, int, float], None]
+# Peer, method, status code, seconds, the model's version.
+RpcServed = Callable[[str, str, int, float, str], None]
 # Returns once the client has room for the message.
 Send = Callable[[Message], Awaitable[None]]
 # Takes the request, or an iterator of them. It gives the reply, unless it streams: then it also takes a `Send`.
@@ -148,7 +148,7 @@ class Service:
                 code = _DEADLINE_EXCEEDED if context.time_remaining() == 0 else _CANCELLED
                 raise
             finally:
-                served(peer, path, code, monotonic() - began)
+                served(peer, path, code, monotonic() - began, ", ".join(filter(None, versions)))
                 # gRPC keeps what this call raises in a cycle, and so this frame, until the garbage collector comes.
                 request = encoded = reply = None
             await context.abort(status.code, status.details, status.trailers + _version_trailers(versions))

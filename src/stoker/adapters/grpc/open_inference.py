@@ -2,7 +2,7 @@
 
 from stoker.adapters.errors import Refused
 from stoker.adapters.grpc import tensors
-from stoker.adapters.grpc.methods import ServerParts, Service, trace_headers
+from stoker.adapters.grpc.methods import ServerParts, Service, submit_call, trace_headers
 from stoker.adapters.grpc.replies import whole_body
 from stoker.adapters.grpc.schema import Message, message_class
 from stoker.adapters.grpc.statuses import Wording
@@ -54,7 +54,7 @@ def open_inference_service(parts: ServerParts, package: str) -> Service:
         sizes = engine.limits.of(model, version)
         if sizes.request < engine.limits.usual.request:
             check_size([body], sizes)
-        reply = await engine.predict(Call(next(ids), model, version, headers, [body]))
+        reply = await submit_call(engine, Call(next(ids), model, version, headers, [body]))
         reply.body = await whole_body(reply, model, sizes.response)
         return _infer_response(reply, raw=bool(request.raw_input_contents))
 

@@ -50,8 +50,8 @@ _JSON = b"content-type: application/json\r\n"
 _JUST_JSON = [("content-type", "application/json")]
 _FORMS = ("multipart/", "application/x-www-form-urlencoded")
 
-# Client, method, target, HTTP version, status, seconds.
-RequestServed = Callable[[tuple[str, int] | None, str, bytes, str, int, float], None]
+# Client, method, target, HTTP version, status, seconds, the model's version.
+RequestServed = Callable[[tuple[str, int] | None, str, bytes, str, int, float, str], None]
 
 
 @dataclass(frozen=True)
@@ -289,4 +289,5 @@ class App:
 
     def _log(self, exchange: Exchange, status: int) -> None:
         seconds = monotonic() - exchange.began
-        self._served(exchange.connection.client, exchange.method, exchange.url, exchange.version, status, seconds)
+        client, served_by = exchange.connection.client, exchange.model_version
+        self._served(client, exchange.method, exchange.url, exchange.version, status, seconds, served_by)

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from stoker.domain.incident import Diagnosis, Fault, Incident, Kind
+from stoker.domain.incident import Diagnosis, Evidence, Fault, Incident, Kind
 from stoker.domain.secrets import redact_all
 from stoker.engine.clock import Clock
 from stoker.engine.incidents.capturer import Capturer
@@ -99,6 +99,17 @@ class IncidentStore:
         """The incident without what could quote a request. None if it came in a flood that the journal was spared."""
         entry = self._entries.get(incident.fingerprint)
         return entry.journalled if entry else None
+
+    def masked(self, incident: Incident) -> Incident:
+        """A copy that another incident may quote, since the journal must hold no request's body."""
+        entry = self._entries.get(incident.fingerprint)
+        if entry and entry.journalled:
+            return entry.journalled
+        return (
+            replace(incident, cause="`stoker why` explains it.", advice="", evidence=Evidence())
+            if self._journal
+            else incident
+        )
 
     def recent(self, model: str | None = None, version: str | None = None) -> list[Incident]:
         """The latest first."""

@@ -55,6 +55,7 @@ class Model:
     ) -> None:
         self.files, self.tuning = files, tuning
         self.is_leaving = False  # unregistered, or the server is stopping
+        self.on_batch: Callable[[Batch, float], None] | None = None  # a rollout's; it is given the handler's seconds
         self._name = name = files.spec.name
         self._version = files.spec.version
         self._services, self._observer, self._clock = services, services.observer, services.clock
@@ -113,6 +114,10 @@ class Model:
             job.on_end = None
             job.fail(refusal.with_traceback(None))  # through this frame, it would keep the body in a cycle
         return job.answer
+
+    def has_sequence_of(self, call: Call) -> bool:
+        """Whether the call goes on with a sequence that began here."""
+        return isinstance(self._dispatcher, SequenceDispatcher) and self._dispatcher.has_sequence_of(call)
 
     def scale(self, least: int, most: int) -> None:
         self.tuning = replace(self.tuning, min_workers=least, max_workers=most)
@@ -179,6 +184,8 @@ class Model:
                 unfinished.append(job)
             else:
                 job.end()
+        if self.on_batch:
+            self.on_batch(batch, seconds)
         self._observer.batch_served(self._name, request_ids, seconds, now - batch.sent_at)
         if self._dispatcher.learner:
             self._dispatcher.learn_from(batch.jobs, seconds)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker.domain.call import Call
 from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.policies import SequenceHeaders
 from stoker.engine.calls.job import Job
@@ -41,6 +42,11 @@ class SequenceDispatcher(Dispatcher):
         self._close_expired()
         return any(sequence.worker is worker for sequence in self._open.values())
 
+    def has_sequence_of(self, call: Call) -> bool:
+        self._close_expired()
+        id = _header(call, self._headers.id)
+        return id in self._open or (hash(id) in self._lost and not _starts(call, self._headers))
+
     def submit(self, job: Job) -> None:
         self._close_expired()
         sequence = self._sequence_for(job)
@@ -57,7 +63,7 @@ class SequenceDispatcher(Dispatcher):
             self._job_ended(job)
             raise
         sequence.active_at = self._clock()
-        sequence.is_closing |= _header(job, self._headers.end).lower() == "true"
+        sequence.is_closing |= _header(job.call, self._headers.end).lower() == "true"
 
     def take_back(self, jobs: list[Job], alone: bool = False) -> None:
         for job in jobs:
@@ -118,7 +124,7 @@ class SequenceDispatcher(Dispatcher):
             if job.is_wanted:
                 first.setdefault(self._sequence_of[job], job)
         for sequence, job in list(first.items()):
-            if hash(sequence.id) in self._lost and not _starts(job, self._headers):
+            if hash(sequence.id) in self._lost and not _starts(job.call, self._headers):
                 # The call that would have started it afresh was given up while it waited.
                 del first[sequence]
                 self._drop({job}.__contains__, CallFailed(Failure.SEQUENCE_LOST, self._model))
@@ -147,12 +153,12 @@ class SequenceDispatcher(Dispatcher):
 
     def _sequence_for(self, job: Job) -> _Sequence:
         names = self._headers
-        sequence_id = _header(job, names.id)
+        sequence_id = _header(job.call, names.id)
         if not sequence_id:
             sequence_id = f"ts-seq-{uuid.uuid4()}"
             job.call.headers.append((names.start.encode(), b"true"))
         job.call.headers.append((names.id.encode(), sequence_id.encode("latin-1")))  # in the handler's spelling
-        if hash(sequence_id) in self._lost and not _starts(job, names):
+        if hash(sequence_id) in self._lost and not _starts(job.call, names):
             # It stays lost until a call that starts it afresh reaches a worker. Calls may queue behind that one.
             restarted = self._open.get(sequence_id)
             if not (restarted and any(each.is_wanted for each in restarted.jobs)):
@@ -184,10 +190,10 @@ class SequenceDispatcher(Dispatcher):
                 del self._open[sequence.id]
 
 
-def _starts(job: Job, names: SequenceHeaders) -> bool:
-    return _header(job, names.start).lower() == "true"
+def _starts(call: Call, names: SequenceHeaders) -> bool:
+    return _header(call, names.start).lower() == "true"
 
 
-def _header(job: Job, name: str) -> str:
+def _header(call: Call, name: str) -> str:
     wanted = name.lower().encode()
-    return next((value.decode("latin-1") for key, value in job.call.headers if key.lower() == wanted), "")
+    return next((value.decode("latin-1") for key, value in call.headers if key.lower() == wanted), "")

@@ -1,0 +1,1 @@
+"""Moves a model's requests from one version to another: by canary, by shadow or at once."""

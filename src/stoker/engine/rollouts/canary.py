@@ -1,0 +1,100 @@
+"""Deals the calls that name no version between two versions."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stoker.domain.call import Call, Reply
+from stoker.domain.errors import CallFailed
+from stoker.engine.model.model import Model
+from stoker.engine.rollouts.side import NEVER_STARTED, Side
+from stoker.policy.rollout import may_send
+
+
+def is_awake(model: Model) -> bool:
+    """Whether it could take a call at once. One that is asleep is woken for the next."""
+    if model.pool.is_asleep:
+        model.pool.wake(model.tuning.min_workers)
+    return model.pool.is_serving
+
+
+@dataclass
+class _Lent:
+    """A call that the new version has been given, and that can still go back to the old one."""
+
+    call: Call
+    answer: asyncio.Future[Reply]  # the client's
+    attempt: asyncio.Future[Reply]  # of whichever version has it now
+
+
+class Canary:
+    """Owns the calls that the new version holds. One that it has not begun is never lost with it."""
+
+    def __init__(self, old: Side, new: Side, percent: float) -> None:
+        self.percent = percent
+        self._old, self._new = old, new
+        self._lent: dict[str, _Lent] = {}
+
+    def submit(self, call: Call) -> asyncio.Future[Reply]:
+        old, new = self._old, self._new
+        for side in (old, new):
+            if side.model.has_sequence_of(call):
+                return side.submit(call)
+        is_drawn = random.random() * 100 < self.percent
+        if not (is_drawn and may_send(new.total, len(new.in_flight)) and is_awake(new.model)):
+            return old.submit(call)
+        copy = replace(call, headers=list(call.headers))
+        attempt = new.submit(copy)
+        call.served_by = copy.served_by
+        lent = self._lent[call.id] = _Lent(call, asyncio.get_running_loop().create_future(), attempt)
+        lent.answer.add_done_callback(lambda _: self._forget(lent))
+        attempt.add_done_callback(lambda attempt: self._pass_on(lent, attempt, may_move=True))
+        return lent.answer
+
+    def take_back(self) -> None:
+        """Moves the calls that still wait in the new version's queue to the old version."""
+        model = self._new.model
+        if model.tuning.sequence_batching:
+            return  # later calls of their sequences may wait behind them
+        batches = (batch for worker in model.pool.workers for batch in worker.batches.values())
+        begun = {job.call.id for batch in batches for job in batch.jobs}
+        for id, lent in list(self._lent.items()):
+            if id not in begun and not lent.answer.done() and lent.attempt.cancel():
+                self._move(lent)
+
+    def _move(self, lent: _Lent) -> None:
+        self._lent.pop(lent.call.id, None)
+        lent.attempt = self._old.submit(lent.call)
+        lent.attempt.add_done_callback(lambda attempt: self._pass_on(lent, attempt, may_move=False))
+
+    def _forget(self, lent: _Lent) -> None:
+        self._lent.pop(lent.call.id, None)
+        lent.attempt.cancel()
+
+    def _pass_on(self, lent: _Lent, attempt: asyncio.Future[Reply], may_move: bool) -> None:
+        if attempt.cancelled():
+            return
+        error = attempt.exception()
+        if lent.answer.done():  # the client has left
+            if not error and (rest := attempt.result().rest):
+                rest.abandon()
+        elif not error:
+            lent.answer.set_result(attempt.result())
+        elif may_move and isinstance(error, CallFailed) and error.failure in NEVER_STARTED:
+            self._move(lent)
+        else:
+            lent.answer.set_exception(error)
+
+
+class SequenceKeeper:
+    """After the default version has changed, keeps each open sequence with the version that has its state."""
+
+    def __init__(self, default: Model, others: list[Model]) -> None:
+        self.others = others
+        self._default = default
+
+    def submit(self, call: Call) -> asyncio.Future[Reply]:
+        models = (self._default, *self.others)
+        return next((model for model in models if model.has_sequence_of(call)), self._default).submit(call)

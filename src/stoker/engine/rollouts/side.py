@@ -1,0 +1,153 @@
+"""Counts what one version does with the calls of a rollout."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Callable
+
+from stoker.domain.call import Call, Pieces, Reply
+from stoker.domain.errors import CallFailed, Failure, RouteNotServed, StokerError
+from stoker.domain.incident import Incident
+from stoker.engine.clock import Clock
+from stoker.engine.model.model import Model
+from stoker.engine.workers.worker import Batch
+from stoker.policy.rollout_figures import Counts, MemoryTrace
+
+# No handler has seen such a call, so another version can take it.
+NEVER_STARTED = (
+    *(Failure.QUEUE_FULL, Failure.NO_TICKET, Failure.NO_SEQUENCE_SLOT),
+    *(Failure.NO_WORKERS, Failure.MODEL_FAILED, Failure.STILL_LOADING),
+)
+# These come of the load, the client or an earlier failure, and say nothing about the version.
+_NOT_COUNTED = (
+    *NEVER_STARTED,
+    *(Failure.EXPIRED, Failure.SLOW_READER, Failure.SEQUENCE_LOST, Failure.SHUTTING_DOWN),
+    *(Failure.NO_ROOM_FOR_REQUEST, Failure.NO_ROOM_FOR_REPLY),
+)
+_WARM_UP_BATCHES = 3  # of each worker, which are not timed
+_TOGETHER = 0.001  # seconds
+
+# Is given the status, which is 500 for a failure of any kind, or None for a call that does not count.
+OnEnd = Callable[[int | None], None]
+
+
+class Side:
+    """Owns one version's figures, and knows which of its calls belong to the rollout."""
+
+    def __init__(self, model: Model, counts: Counts, clock: Clock) -> None:
+        self.model = model
+        self.counts = counts  # of the step that is under way
+        self.total = Counts()  # without the times
+        self.memory = MemoryTrace()
+        self.in_flight: dict[str, float] = {}  # when each was sent, by id
+        self.incident: Incident | None = None  # of the latest failure that had one
+        self.status = 0  # of the latest failure that had none
+        self.extra_delay = 0.0  # how much longer than the other version it waits for a batch to fill
+        self.on_failure: Callable[[], None] = lambda: None
+        self._clock = clock
+        self._group_began, self._group_size = 0.0, 0
+        self._served = 0  # also the calls that name this version, since those take memory too
+        model.on_batch = self._batch_served
+
+    def close(self) -> None:
+        self.model.on_batch = None
+
+    def submit(
+        self, call: Call, on_piece: Callable[[bytes], None] | None = None, on_end: OnEnd | None = None
+    ) -> asyncio.Future[Reply]:
+        self.in_flight[call.id] = self._clock()
+        try:
+            answer = self.model.submit(call)
+        except StokerError as error:  # this version does not serve the call's route
+            answer = asyncio.get_running_loop().create_future()
+            answer.set_exception(error)
+        answer.add_done_callback(functools.partial(self._answered, call.id, on_piece, on_end))
+        return answer
+
+    def sample_memory(self) -> None:
+        workers = [worker for worker in self.model.pool.workers if worker.takes_calls]
+        self.memory.add(self._served, sum(worker.growth.grown for worker in workers), len(workers))
+
+    def _batch_served(self, batch: Batch, seconds: float) -> None:
+        self._served += sum(job.is_over for job in batch.jobs)
+        own = next((job for job in batch.jobs if job.call.id in self.in_flight), None)
+        if own and batch.number > _WARM_UP_BATCHES:
+            self.counts.add_batch(seconds, len(batch.jobs), min(self.extra_delay, own.sent_at - own.queued_at))
+
+    def _answered(
+        self, id: str, on_piece: Callable[[bytes], None] | None, on_end: OnEnd | None, answer: asyncio.Future[Reply]
+    ) -> None:
+        def end(outcome: int | BaseException | None) -> None:
+            self.in_flight.pop(id, None)
+            status = self._count(outcome)
+            if on_end:
+                on_end(status)
+
+        if answer.cancelled():
+            return end(None)
+        if error := answer.exception():
+            return end(error)
+        reply = answer.result()
+        if on_piece:
+            on_piece(reply.body)
+        if reply.rest:
+            reply.rest = _WatchedStream(reply.rest, reply.status, on_piece, end)
+        else:
+            end(reply.status)
+
+    def _count(self, outcome: int | BaseException | None) -> int | None:
+        if isinstance(outcome, CallFailed) and outcome.failure not in _NOT_COUNTED:
+            self.incident = outcome.incident or self.incident
+            status = outcome.status if outcome.failure is Failure.REJECTED else 500
+        elif isinstance(outcome, RouteNotServed):
+            status = 404
+        elif isinstance(outcome, int):
+            status = outcome
+        else:
+            return None
+        if status < 400:
+            self.counts.answered += 1
+            self.total.answered += 1
+            return status
+        tuning, now = self.model.tuning, self._clock()
+        has_room = self._group_size < tuning.batch_size or tuning.async_communication
+        if not (has_room and now - self._group_began < _TOGETHER):
+            self._group_began, self._group_size = now, 0
+        self._group_size, self.status = self._group_size + 1, status
+        for counts in (self.counts, self.total):
+            counts.add_failure(status < 500, self._group_size)
+        self.on_failure()
+        return status
+
+
+class _WatchedStream:
+    """Passes a stream on, and says once how it ended. A stream that is cut has failed, whatever its status was."""
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        status: int,
+        on_piece: Callable[[bytes], None] | None,
+        on_end: Callable[[int | BaseException | None], None],
+    ) -> None:
+        self._pieces, self._status, self._on_piece, self._on_end = pieces, status, on_piece, on_end
+        self._is_over = False
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for piece in self._pieces:
+                if self._on_piece:
+                    self._on_piece(piece)
+                yield piece
+        except CallFailed as failed:
+            self._end(failed)
+            raise
+        self._end(self._status)
+
+    def abandon(self) -> None:
+        self._end(self._status if self._status >= 400 else None)
+        self._pieces.abandon()
+
+    def _end(self, outcome: int | BaseException | None) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._on_end(outcome)

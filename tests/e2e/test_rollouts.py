@@ -1,0 +1,236 @@
+"""Canaries, shadows and rollbacks on a running server, under load."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import wait_for
+
+import stoker
+from support.commands import run
+from support.rollouts import QUICK, Load, outcome, reach, register_version, serving, start
+from support.server import Stoker
+
+STREAM = 'send_intermediate_predict_response(["a"], context.request_ids, "", 200, context)'
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Stoker() as server:
+        server.serve("--set", "enable_model_api=true", "--set", "model_store=store", "--set", "access_log=false")
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    yield shared
+    for name in shared.names():
+        for each in sorted(shared.management.get(f"/models/{name}/all").json(), key=lambda m: m["defaultVersion"]):
+            assert shared.management.delete(f"/models/{name}/{each['modelVersion']}").ok
+    assert "This is a bug" not in shared.console
+    assert "Traceback" not in shared.console
+
+
+def versions(server, name, old=(), **new):
+    register_version(server, name, "1.0", **dict(old))
+    register_version(server, name, "2.0", **new)
+
+
+def rollback_incident(server, status):
+    assert status["state"] == "rolled_back"
+    assert serving(server, status["modelName"]) == "1.0"
+    incident = server.management.get(f"/incidents/{status['incident']}").json()
+    assert (incident["kind"], incident["version"]) == ("rollback", "2.0")
+    return incident
+
+
+def test_a_good_version_is_promoted_in_steps_and_can_be_rolled_back_once(server):
+    versions(server, "good", old={"workers": 2})
+    with Load(server, "good", bodies=({}, {}, {"mistake": True})) as load:
+        done = run(server.root, "rollout", "good/2.0", "--canary", "10%", "--step-seconds", 0, "--step-requests", 20)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert serving(server, "good") == "2.0"
+        back = run(server.root, "rollback", "good")
+    assert "Version 2.0 is the default." in done.stdout
+    assert all(f"Rollout of good: Version 2.0 gets {share} % " in server.console for share in (10, 25, 50))
+    assert set(load.replies) == {(version, status) for version in ("1.0", "2.0") for status in (200, 400)}
+    new = server.describe("good/2.0")
+    assert (new["minWorkers"], new["rollout"]["state"], new["rollout"]["new"]["errors"]) == (2, "promoted", 0)
+
+    assert (back.stdout, serving(server, "good")) == ("Version 1.0 is the default again, in place of 2.0.\n", "1.0")
+    assert "no previous default version" in run(server.root, "rollback", "good").stderr
+
+
+def test_a_failing_version_is_out_after_at_most_twenty_requests(server):
+    versions(server, "failing", serve='raise KeyError("weights of " + body["who"])')
+    with Load(server, "failing", clients=40, bodies=({"who": "Ada Lovelace"},)) as load:
+        done = run(server.root, "rollout", "failing/2.0", "--canary", "90")
+    assert set(load.replies) == {("1.0", 200), ("2.0", 503)}
+    assert load.replies["2.0", 503] <= 20
+    assert done.returncode == 1
+    assert "failing 2.0 was rolled back (incident" in done.stdout
+    incident = rollback_incident(server, outcome(server, "failing"))
+    assert incident["evidence"]["exceptions"][0]["type"] == "KeyError"
+    journalled = wait_for(lambda: server.read(f"logs/stoker/incidents/{incident['id']}.json"), "the journal")
+    assert json.loads(journalled)["incident"]["evidence"]["facts"] == incident["evidence"]["facts"]
+    assert "Lovelace" not in journalled
+
+
+def test_a_crashing_version_loses_only_the_requests_that_it_began(server):
+    versions(server, "crashing", serve="os._exit(1)")
+    with Load(server, "crashing", clients=8) as load:
+        start(server, "crashing/2.0", canary=10)
+        status = outcome(server, "crashing")
+    assert set(load.replies) == {("1.0", 200), ("2.0", 500)}
+    assert load.replies["2.0", 500] <= status["new"]["errors"] + 1
+    assert rollback_incident(server, status)["rule"] == "rollout_errors"
+    assert server.inference.get("/ready").ok
+
+
+@pytest.mark.parametrize(
+    ("name", "serve", "rule", "finding"),
+    [
+        ("slow", "time.sleep(0.1)", "rollout_latency", "It is slower"),
+        ("leaking", 'kept.append(b"x" * (1 << 20))', "rollout_memory", "Its memory keeps growing"),
+    ],
+)
+def test_a_slow_or_leaking_version_is_rolled_back_and_loses_no_request(server, name, serve, rule, finding):
+    versions(server, name, old={"serve": "time.sleep(0.005)"}, serve=serve)
+    with Load(server, name) as load, stoker.Client(server.management.url) as client:
+        status = client.rollout(f"{name}/2.0", canary=25, step_seconds=1)
+    assert set(load.replies) == {("1.0", 200), ("2.0", 200)}
+    assert (status.succeeded, finding in status.message) == (False, True)
+    assert rollback_incident(server, outcome(server, name))["rule"] == rule
+
+
+def test_a_stream_that_is_cut_counts_as_a_failure(server):
+    versions(server, "streams", old={"serve": STREAM}, serve=f"{STREAM}; raise ValueError")
+    with Load(server, "streams") as load:
+        start(server, "streams/2.0", canary=50)
+        status = outcome(server, "streams")
+    assert set(load.replies) == {("1.0", 200), (None, "cut")}
+    assert (status["new"]["errors"], status["old"]["errors"]) == (status["new"]["requests"], 0)
+    assert rollback_incident(server, status)["rule"] == "rollout_errors"
+
+
+def test_an_equal_version_that_waits_for_its_batches_is_promoted(server):
+    batching = {"batchSize": 8, "maxBatchDelay": 20}
+    versions(server, "batched", old=batching, **batching)
+    with Load(server, "batched", clients=8) as load:
+        start(server, "batched/2.0", canary=10, **QUICK)
+        assert outcome(server, "batched")["state"] == "promoted"
+    assert {status for _, status in load.replies} == {200}
+
+
+def test_a_version_that_cannot_load_is_rolled_back_and_leaves_the_server_ready(server):
+    versions(server, "unloadable", load="import a_missing_package", workers=0)
+    start(server, "unloadable/2.0", canary=50)
+    assert "a_missing_package" in rollback_incident(server, outcome(server, "unloadable"))["cause"]
+    assert server.describe("unloadable/2.0")["state"] == "no_workers"
+    assert server.inference.get("/ready").ok
+
+
+def test_waiting_requests_go_back_to_the_old_version_when_a_rollout_is_cancelled(server):
+    gate = server.root / "gate"
+    versions(server, "stuck", serve=f"while not os.path.exists({str(gate)!r}): time.sleep(0.01)")
+    start(server, "stuck/2.0", canary=99.99)
+    reach(server, "stuck", "running")
+    with ThreadPoolExecutor(6) as pool:
+        replies = [pool.submit(serving, server, "stuck") for _ in range(6)]
+        wait_for(lambda: server.describe("stuck/2.0")["jobQueueStatus"]["pendingRequests"] >= 4, "a queue")
+        assert "is cancelled" in run(server.root, "rollback", "stuck").stdout
+        wait_for(lambda: sum(reply.done() for reply in replies) == 5, "the old version to answer them")
+        gate.touch()
+    assert sorted(reply.result() for reply in replies) == ["1.0"] * 5 + ["2.0"]
+
+
+def test_a_sequence_stays_with_its_version_through_a_rollout_and_beyond(server):
+    def where(ids):
+        return {id: serving(server, "chat", headers={"ts_request_sequence_id": f"s{id}"}) for id in ids}
+
+    sequences = {"sequenceBatching": True, "maxNumSequence": 100, "sequenceMaxIdleMSec": 600_000}
+    versions(server, "chat", old=sequences, **sequences)
+    before = where(range(5))
+    start(server, "chat/2.0", canary=50, step_seconds=600)
+    reach(server, "chat", "running")
+    homes = where(range(40))
+    assert (before.items() <= homes.items(), set(homes.values())) == (True, {"1.0", "2.0"})
+    assert where(homes) == homes
+    assert run(server.root, "rollout", "chat/2.0", "--now").returncode == 0
+    assert where([*homes, 40]) == {**homes, 40: "2.0"}
+    assert server.management.post("/models/chat/rollback").ok
+    assert where([*homes, 40, 41]) == {**homes, 40: "2.0", 41: "1.0"}
+
+
+def test_without_traffic_it_waits_and_an_operator_can_end_it(server):
+    versions(server, "quiet", workers=0)
+    assert "has had no rollout" in run(server.root, "rollout", "quiet").stderr
+    assert run(server.root, "rollout", "quiet/2.0", "--canary", 50, "--step-seconds", 0, "--no-wait").returncode == 0
+    wait_for(lambda: "answered 0 of the 50" in reach(server, "quiet", "running")["message"], "it to say why it waits")
+    assert {serving(server, "quiet/1.0") for _ in range(20)} == {"1.0"}
+    assert server.management.post("/models/quiet/2.0/rollout?canary=5").status_code == 409
+
+    assert server.management.put("/models/quiet/1.0/set-default").ok
+    assert (outcome(server, "quiet")["state"], server.describe("quiet/2.0")["minWorkers"]) == ("cancelled", 0)
+
+    start(server, "quiet/2.0", canary=50, step_seconds=600)
+    with Load(server, "quiet") as load:
+        wait_for(lambda: load.replies["2.0", 200], "the canary")
+        assert server.management.delete("/models/quiet/2.0").ok
+    assert set(load.replies) == {("1.0", 200), ("2.0", 200)}
+    assert outcome(server, "quiet")["message"] == "Version 2.0 was unregistered."
+
+
+def test_a_rollback_gives_workers_to_a_previous_version_that_has_none(server):
+    versions(server, "scaled")
+    assert server.management.put("/models/scaled/2.0/set-default").ok
+    assert server.management.put("/models/scaled/1.0?min_worker=0&synchronous=true").ok
+    with Load(server, "scaled") as load:
+        assert server.management.post("/models/scaled/rollback").ok
+        wait_for(lambda: load.replies["1.0", 200], "the previous version")
+    assert {status for _, status in load.replies} == {200}
+
+
+def test_what_makes_no_sense_is_refused(server):
+    versions(server, "m", workers=0)
+    for path, status, words in [
+        ("2.0/rollout", 400, "either canary=PERCENT or shadow=true"),
+        ("2.0/rollout?canary=5&shadow=true", 400, "either canary=PERCENT or shadow=true"),
+        *((f"2.0/rollout?canary={text}", 400, "above 0 and below 100") for text in ("0", "100", "nan", "-5", "1,5")),
+        ("2.0/rollout?canary=5&step_requests=0", 400, "at least 1"),
+        ("2.0/rollout?percent=5", 400, "Unknown parameter"),
+        ("2.0/rollout?shadow=true", 400, "needs an idempotent model"),
+        ("1.0/rollout?canary=5", 409, "is the default of m already"),
+        ("3.0/rollout?canary=5", 404, "does not exist"),
+        ("rollback?version=2.0", 400, "takes no parameters"),
+    ]:
+        reply = server.management.post(f"/models/m/{path}")
+        assert (reply.status_code, words in reply.text) == (status, True), path
+    assert server.management.get("/rollouts").json() == {"rollouts": []}
+
+
+@pytest.mark.parametrize(
+    ("name", "serve", "status", "words"),
+    [
+        ("same", 'answer["scores"][0] += 1e-6', 0, "None of the "),
+        ("other", 'answer["scores"][1] = 0.5', 1, "$.scores[*] differs in "),
+        ("broken", "raise ValueError", 1, "was rolled back"),
+    ],
+)
+def test_a_shadow_reports_how_answers_differ_and_no_client_gets_one(server, name, serve, status, words):
+    versions(server, name, serve=serve, idempotent=True)
+    with Load(server, name, clients=2) as load:
+        done = run(server.root, "rollout", f"{name}/2.0", "--shadow", "--step-seconds", 0, "--step-requests", 20)
+    assert (done.returncode, words in done.stdout) == (status, True), done.stdout + done.stderr
+    assert (set(load.replies), serving(server, name)) == ({("1.0", 200)}, "1.0")
+
+
+def test_a_shadow_that_hangs_delays_no_client(server):
+    gate = server.root / "shadow-gate"
+    versions(server, "hung", serve=f"while not os.path.exists({str(gate)!r}): time.sleep(0.01)", idempotent=True)
+    start(server, "hung/2.0", shadow=True)
+    reach(server, "hung", "running")
+    assert {serving(server, "hung") for _ in range(50)} == {"1.0"}
+    assert reach(server, "hung", "running")["comparison"]["skipped"] == 30
+    gate.touch()
+    wait_for(lambda: reach(server, "hung", "running")["comparison"]["compared"] == 20, "the copies")
