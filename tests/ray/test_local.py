@@ -7,15 +7,26 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import psutil
 import pytest
 import requests
 from harness import tool
 
-from support.ray_clients import PROBE, call, ping, predict, wait_for, write_archive
+from support.ray_clients import PROBE, URL, call, ping, predict, wait_for, write_archive
 from support.ray_machines import Machine, OutsideWorld, connect
 
 KEY = {"Authorization": "Bearer a-long-enough-key"}
+WORDS = """
+import os
+
+def v1_audio_transcriptions(file: bytes) -> str:
+    return file.decode()
+
+def v1_completions(prompt: str):
+    for word in prompt.split():
+        yield os._exit(1) if word == "exit" else word
+"""
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +42,7 @@ def machine(folder):
         (folder / "store/plain/handler.py").write_text(PROBE)
         scaling = "{max_ongoing_requests: 1, autoscaling_config: {min_replicas: 0, max_replicas: 1}}"
         (folder / "store/plain/model-config.yaml").write_text(f"jobQueueSize: 1\nray: {scaling}\n")
+        write_archive(folder / "store/c.mar", "words", source=WORDS, config={"ray": {"num_cpus": 0}})
         (folder / "hold-loads").touch()
         with open(folder / "console.txt", "wb") as console, machine.entered():
             command = [tool("stoker"), "ray", "serve", "store", "--set", "max_request_size=100000"]
@@ -114,7 +126,7 @@ def test_a_declared_charset_is_honoured(machine):
 
 
 def test_the_routes_for_metadata(machine):
-    assert call("GET", "/v1/models", headers=KEY).json()["models"] == ["plain", "probe"]
+    assert call("GET", "/v1/models", headers=KEY).json()["models"] == ["plain", "probe", "words"]
     assert call("GET", "/execution-parameters").json()["MaxConcurrentTransforms"] == 2
     assert "/ping" in call("OPTIONS", "/").json()["paths"]
 
@@ -136,6 +148,21 @@ def test_the_routes_for_metadata(machine):
 def test_refusals_are_worded_as_on_one_machine(machine, method, path, options, status, kind):
     reply = call(method, path, **{"headers": KEY, **options})
     assert (reply.status_code, reply.json()["type"]) == (status, kind)
+
+
+def test_openais_routes(machine):
+    client = openai.OpenAI(base_url=f"{URL}/v1", api_key="a-long-enough-key", max_retries=0)
+    assert [model.id for model in client.models.list()] == ["plain", "probe", "words"]
+    assert client.audio.transcriptions.create(model="words", file=("a.wav", b"said")).text == "said"
+    chunks = client.completions.create(model="words", prompt="a b c", stop="c", stream=True)
+    assert [chunk.choices[0].text for chunk in chunks] == ["a", "b", ""]
+    with pytest.raises(openai.APIError, match="The worker crashed"):
+        list(client.completions.create(model="words", prompt="a exit", stream=True))
+    with pytest.raises(openai.BadRequestError, match="serves none of OpenAI's routes"):
+        client.embeddings.create(model="probe", input="a")
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").embeddings.create(model="words", input="a")
+    assert call("GET", "/v1/embeddings", headers=KEY).headers["allow"] == "OPTIONS, POST"
 
 
 def test_requests_are_batched(machine):

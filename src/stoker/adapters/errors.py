@@ -50,7 +50,6 @@ def no_room() -> Refused:
 
 _ERRORS: dict[type[StokerError], tuple[int, str]] = {
     errors.BadRequest: (400, "BadRequestException"),
-    errors.RouteNotServed: (400, "UnsupportedRouteException"),
     errors.BadArchive: (400, "InvalidModelException"),
     CannotServe: (400, "InvalidModelException"),
     errors.DownloadFailed: (400, "DownloadArchiveException"),
@@ -81,6 +80,7 @@ _FAILURES = {
     Failure.TIMED_OUT: (500, _INTERNAL, "Worker died."),
     Failure.NO_ROOM_FOR_REQUEST: (503, _UNAVAILABLE, _SHORT_OF_MEMORY),
     Failure.NO_ROOM_FOR_REPLY: (503, _UNAVAILABLE, _SHORT_OF_MEMORY),
+    Failure.NOT_TYPED: (400, "UnsupportedRouteException", "This model serves none of OpenAI's routes."),
     Failure.EXPIRED: (503, _UNAVAILABLE, "The request waited longer than clientTimeoutInMills."),
 }
 

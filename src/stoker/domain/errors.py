@@ -44,13 +44,6 @@ class VersionNotFound(StokerError):
         super().__init__(f"Model version: {version} does not exist for model: {model}")
 
 
-class RouteNotServed(StokerError):
-    """One of OpenAI's routes is asked of a model whose handler is not a typed one."""
-
-    def __init__(self, model: str, path: str) -> None:
-        super().__init__(f"The model {model} does not serve {path}.", f"Send its requests to /predictions/{model}.")
-
-
 class ArchiveNotFound(StokerError):
     """Nothing is at the URL, or the URL is not allowed."""
 
@@ -153,6 +146,7 @@ class Failure(Enum):
     NO_TICKET = "Every worker is busy."
     NO_SEQUENCE_SLOT = "The model has no room for another sequence."
     SEQUENCE_LOST = "The worker that held this sequence is gone."
+    NOT_TYPED = "Its handler is written for TorchServe or MMS. Send its requests to /predictions."
     SHUTTING_DOWN = "The server is shutting down."
 
 

@@ -110,6 +110,9 @@ class Dispatcher:
     def fail_all(self, failure: CallFailed) -> None:
         self._drop(lambda _: True, failure)
 
+    def fail_openai_calls(self, failure: CallFailed) -> None:
+        self._drop(lambda job: bool(job.call.route), failure)
+
     def pump(self) -> None:
         """Hands out as much as the workers have room for."""
         while (self._waiting or self._alone) and (worker := self._freest()):

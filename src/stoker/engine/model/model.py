@@ -6,7 +6,7 @@ from dataclasses import replace
 from time import time
 
 from stoker.domain.call import SMALL_BODY, Call, Reply
-from stoker.domain.errors import CallFailed, Failure, RouteNotServed
+from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.incident import Phase
 from stoker.domain.spec import ModelSpec, Tuning
 from stoker.domain.status import ModelStatus
@@ -35,7 +35,6 @@ from stoker.engine.workers.pool import Pool
 from stoker.engine.workers.state import State
 from stoker.engine.workers.worker import Batch, Worker
 from stoker.wire.reports import BatchFailed, Notice, ThreadFailed
-from stoker.wire.routes import METHODS
 
 _INCIDENTS_SHOWN = 5
 
@@ -78,6 +77,7 @@ class Model:
         self._gpu_recycler = GpuRecycler(self.pool, recorder, services.clock) if gpus.allowed else None
         self._autoscaler: Autoscaler | None = None
         self._stages = StageTotals()
+        self._had_openai_calls = False
         self._cold_waits = ColdWaits(services.clock) if evictor else None
 
     @property
@@ -95,8 +95,6 @@ class Model:
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
         call.served_by = self._version
-        if call.route and self.spec.handler_api != "typed":  # its handler would take the call for a prediction
-            raise RouteNotServed(self._name, METHODS[call.route])
         job = Job(call, self._new_future(), self._observer, self._clock, self._services.bodies)
         if self.tuning.client_timeout:
             job.expires_at = job.queued_at + self.tuning.client_timeout / 1000
@@ -105,6 +103,10 @@ class Model:
         try:
             if self.pool.refusal:
                 raise CallFailed(self.pool.refusal, self._name, self.pool.loads.incident)
+            if call.route:
+                if self._is_known_not_typed():
+                    raise CallFailed(Failure.NOT_TYPED, self._name)
+                self._had_openai_calls = True
             if job.size > SMALL_BODY:
                 job.take_room()
             self._dispatcher.submit(job)
@@ -163,6 +165,10 @@ class Model:
     async def _until_empty(self) -> None:
         while await self.pool.settled():  # a replacement may fail to load meanwhile
             pass
+
+    def _is_known_not_typed(self) -> bool:
+        """Such a handler would take a call to one of OpenAI's routes for a prediction."""
+        return self.spec.schema is None and self.pool.is_serving
 
     def _patience(self) -> float:
         # On demand, a call waits for as long as its model's turn and load take.
@@ -246,6 +252,9 @@ class Model:
         if refusal is Failure.MODEL_FAILED or (refusal and not self.pool.is_draining):
             failure = Failure.SHUTTING_DOWN if self.is_leaving else refusal
             self._dispatcher.fail_all(CallFailed(failure, self._name, self.pool.loads.incident))
+        if self._had_openai_calls and self._is_known_not_typed():  # they came before a worker had loaded
+            self._had_openai_calls = False
+            self._dispatcher.fail_openai_calls(CallFailed(Failure.NOT_TYPED, self._name))
         self._dispatcher.pump()
 
     async def before_stop(self, worker: Worker) -> None:
