@@ -147,7 +147,7 @@ def test_the_charts_follow_traffic_and_mark_a_leaks_replacements(server, page):
     page.choose("leaky")
     assert "echo" not in page.text("#models")
     assert all(predict(server, "leaky", "leak").ok for _ in range(7))
-    page.wait("#memory figcaption", r"[\d.]+ MB used by Stoker.*1 GB memory_limit.*\d+ workers? replaced")
+    page.wait("#memory figcaption", r"\d+ workers? replaced.*[\d.]+ MB used by Stoker.*1 GB memory_limit")
     wait_for(lambda: "memory leak" in page.text("#incidents"), "the incident")
     page.one("summary").click()
     page.wait("#incidents", r"memory leak.*Cause.*handler\.kept.*Fix")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from json import dumps
 from typing import Any
 
-from stoker.api.client import Client, Model, RequestFailed, Worker
+from stoker.api.client import Client, Model, RequestFailed, Worker, _model
 from stoker.cli.connecting import HERE, Where, connect
 from stoker.domain.incident import Incident
 from stoker.policy.incident_text import as_json, harmless, headline
@@ -36,11 +36,15 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
         Print the server's own descriptions and incidents.
     """
     with connect(where, timeout=_PATIENCE) as client:
+        descriptions, recent = client._describe(model), _recent(client, model)
+        if model is None:  # the management API does not list an archive that cannot be read
+            unread = (each["modelName"] for each in recent.get("models", ()) if not each["modelVersion"])
+            listed = {each["modelName"] for each in descriptions}
+            descriptions += [each for name in sorted(set(unread) - listed) for each in client._describe(name)]
         if json:
-            models = client._describe(model)
-            print(dumps({"models": models, "incidents": list(map(as_json, _incidents(client, model)))}, indent=2))
+            print(dumps({"models": descriptions, "incidents": list(map(as_json, _incidents(client, model)))}, indent=2))
             return
-        models, recent = client.models(model), _recent(client, model)
+        models = [client._read(_model, each) for each in descriptions]
         incidents = recent["incidents"] if recent else list(map(_in_brief, _incidents(client, model)))
     figures = {(each["modelName"], each["modelVersion"]): each for each in recent.get("models", ())}
     if models:

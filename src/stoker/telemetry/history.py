@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from math import isnan, nan
 from typing import Any, NamedTuple
 
-from stoker.domain.status import ModelStatus
+from stoker.domain.status import ModelStatus, StageSeconds
 from stoker.telemetry.tally import ModelTally, Outcomes, Tally
 from stoker.telemetry.traffic import Traffic
 
@@ -18,8 +18,9 @@ STEP_SECONDS = 2.0
 SPANS = {"15m": (STEP_SECONDS, 450), "12h": (60.0, 720)}  # seconds between points, and how many are kept
 MOST_MARKS = 200
 _BLOCK_SECONDS, _BLOCKS = 10.0, 5  # with the open block, these make up the last minute
-_FIGURES = ("rate", "errors", "mean", "p50", "p99", "batch", "queue")
-_IDLE = (0, 0, nan, nan, nan, nan, 0)
+_FIGURES = ("rate", "errors", "queue", "mean", "p50", "p99", "batch")
+_STAGES = tuple(StageSeconds().by_stage())
+_IDLE = (0, 0, 0, nan, nan, nan, nan, *[nan] * len(_STAGES))
 
 # () is the whole server, (NAME,) is a model, and (NAME, VERSION) is one of its versions.
 Subject = tuple[str, ...]
@@ -50,13 +51,13 @@ class _Point(NamedTuple):
     memory: Memory
     server_errors: float  # a second
     subjects: tuple[Subject, ...]  # an idle one is left out
-    figures: Sequence[float]  # _FIGURES, for each subject in turn
+    figures: Sequence[float]  # _FIGURES and _STAGES, for each subject in turn
 
-    def of(self, subject: Subject) -> dict[str, float | None]:
+    def of(self, subject: Subject) -> dict[str, Any]:
         if subject not in self.subjects:
             return _named(_IDLE)
-        start = self.subjects.index(subject) * len(_FIGURES)
-        return _named(self.figures[start : start + len(_FIGURES)])
+        start = self.subjects.index(subject) * len(_IDLE)
+        return _named(self.figures[start : start + len(_IDLE)])
 
 
 @dataclass
@@ -66,8 +67,8 @@ class _Interval:
     seconds: float = 0
     follows_gap: bool = False
     traffic: defaultdict[Subject, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
-    batches: Counter[Subject] = field(default_factory=Counter)
-    batched_calls: Counter[Subject] = field(default_factory=Counter)
+    # Batches and the calls in them; and the fields of StageSeconds.
+    sums: defaultdict[Subject, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     queues: Counter[Subject] = field(default_factory=Counter)
     memory: Memory = field(default_factory=lambda: Memory(0, None))
     server_errors: int = 0
@@ -76,8 +77,8 @@ class _Interval:
         self.seconds += other.seconds
         for subject, traffic in other.traffic.items():
             self.traffic[subject].merge(traffic)
-        self.batches.update(other.batches)
-        self.batched_calls.update(other.batched_calls)
+        for subject, sums in other.sums.items():
+            self.sums[subject].update(sums)
         self.queues |= other.queues
         highest = max(self.memory, other.memory, key=lambda memory: memory.used)
         cards = sorted([*self.memory.gpus, *other.memory.gpus])
@@ -85,20 +86,21 @@ class _Interval:
         self.server_errors += other.server_errors
 
     def point(self, at: float) -> _Point:
-        subjects = tuple({*self.traffic, *self.batches, *self.queues})
+        subjects = tuple({*self.traffic, *self.sums, *self.queues})
         figures = array("f", [figure for subject in subjects for figure in self.figures(subject)])
         return _Point(at, self.follows_gap, self.memory, self.server_errors / self.seconds, subjects, figures)
 
     def figures(self, subject: Subject) -> Sequence[float]:
-        traffic, batches = self.traffic.get(subject) or Traffic(), self.batches[subject]
+        traffic, sums = self.traffic.get(subject) or Traffic(), self.sums.get(subject) or Counter()
         return (
             (traffic.answered + traffic.errors) / self.seconds,
             traffic.errors / self.seconds,
+            self.queues[subject],
             traffic.mean,
             traffic.quantile(0.5),
             traffic.quantile(0.99),
-            self.batched_calls[subject] / batches if batches else nan,
-            self.queues[subject],
+            sums["batched"] / sums["batches"] if sums["batches"] else nan,
+            *(max(sums[stage], 0) / sums["requests"] if sums["requests"] else nan for stage in _STAGES),
         )
 
 
@@ -113,6 +115,7 @@ class History:
         self._blocks = deque([_Interval()], maxlen=_BLOCKS + 1)
         self._marks: deque[Mark] = deque(maxlen=MOST_MARKS)
         self._batches: dict[ModelTally, tuple[int, int]] = {}
+        self._stages: dict[Subject, StageSeconds] = {}
         self._replacements: Counter[tuple[str, str, str]] = Counter()
         self._server_errors = 0
 
@@ -166,8 +169,7 @@ class History:
         for block in self._blocks:
             if subject in block.traffic:
                 traffic.merge(block.traffic[subject])
-            whole.batches[subject] += block.batches[subject]
-            whole.batched_calls[subject] += block.batched_calls[subject]
+            whole.sums[subject].update(block.sums.get(subject))
             whole.queues[subject] = max(whole.queues[subject], block.queues[subject])
         return {
             **_named(whole.figures(subject)),
@@ -189,8 +191,11 @@ class History:
             step.traffic[(name,)].merge(traffic)
             step.traffic[()].merge(traffic)
         for name, batches, calls in self._new_batches():
-            step.batches.update({(): batches, (name,): batches})
-            step.batched_calls.update({(): calls, (name,): calls})
+            for subject in ((), (name,)):
+                step.sums[subject].update(batches=batches, batched=calls)
+        for name, seconds_by_stage in self._new_stages(models):
+            for subject in ((), (name,)):
+                step.sums[subject].update(seconds_by_stage)
         for model in models:
             if model.pending:
                 name, version = model.spec.name, model.spec.version
@@ -206,14 +211,25 @@ class History:
             if batches > earlier_batches:
                 yield name, batches - earlier_batches, calls - earlier_calls
 
+    def _new_stages(self, models: Sequence[ModelStatus]) -> Iterator[tuple[str, dict[str, float]]]:
+        before, self._stages = self._stages, {(m.spec.name, m.spec.version): m.stages for m in models if m.stages}
+        for subject, now in self._stages.items():
+            earlier = before.get(subject)
+            if not earlier or earlier.requests > now.requests:  # it has been registered since
+                earlier = StageSeconds()
+            if now.requests > earlier.requests:
+                yield subject[0], {name: total - vars(earlier)[name] for name, total in vars(now).items()}
+
     def _mark_replacements(self, at: float, models: Sequence[ModelStatus]) -> None:
         now = Counter({(m.spec.name, m.spec.version, why): n for m in models for why, n in m.replacements.items()})
         self._marks += (Mark(at, name, why, count) for (name, _, why), count in (now - self._replacements).items())
         self._replacements = now
 
 
-def _named(figures: Sequence[float]) -> dict[str, float | None]:
-    return {name: None if isnan(value) else round(value, 6) for name, value in zip(_FIGURES, figures, strict=True)}
+def _named(figures: Sequence[float]) -> dict[str, Any]:
+    values = [None if isnan(value) else round(value, 6) for value in figures]
+    stages = dict(zip(_STAGES, values[len(_FIGURES) :], strict=True))
+    return {**dict(zip(_FIGURES, values, strict=False)), "stages": None if None in stages.values() else stages}
 
 
 def _as_json(point: _Point, model: str) -> dict[str, Any]:

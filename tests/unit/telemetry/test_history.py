@@ -1,7 +1,10 @@
 """The points behind the dashboard's charts."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from stoker.domain.status import StageSeconds
 from stoker.telemetry.history import SPANS, STEP_SECONDS, History, Memory
 from stoker.telemetry.tally import Tally
 
@@ -86,6 +89,20 @@ def test_a_model_that_is_registered_again_does_not_count_backwards(server):
     server.batch("a", 2)
     server.step()
     assert server.field("batch", "a") == [8, 2]
+
+
+def test_time_by_stage_is_the_mean_of_the_requests_in_each_point(server):
+    def status(name, stages):
+        return SimpleNamespace(
+            spec=SimpleNamespace(name=name, version="1.0"), stages=stages, pending=0, replacements={}
+        )
+
+    server.step(models=[status("a", StageSeconds(10, handler=5.0))])
+    server.step(models=[status("a", StageSeconds(13, queue=3.0, handler=5.6)), status("b", StageSeconds(1, handler=1))])
+    server.step(models=[status("a", StageSeconds(1, handler=0.1))])  # registered again
+    server.step(models=[status("a", StageSeconds(1, handler=0.1))])
+    assert [each and each["handler"] for each in server.field("stages", "a")] == [0.5, 0.2, 0.1, None]
+    assert server.field("stages")[1] == {"queue": 0.75, "decode": 0, "handler": 0.4, "encode": 0, "transfer": 0}
 
 
 def test_a_minute_keeps_its_peaks_of_memory_its_mean_rate_and_the_p99_of_all_its_requests(server):

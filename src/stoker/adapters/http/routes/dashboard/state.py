@@ -29,6 +29,8 @@ async def state(engine: Engine, history: History, incident_list: IncidentList, a
     statuses, everything = engine.describe_all(), await incident_list.all()
     models = await describe_models([replace(each, incidents=[]) for each in statuses], in_detail=True)
     for model, status in zip(models, statuses, strict=True):
+        if schema := model.pop("schema", None):
+            model["schema"] = {key: schema[key] for key in ("example", "inputTypes") if key in schema}
         model["isOpen"] = status.is_open
         model["lastMinute"] = history.last_minute((status.spec.name, status.spec.version))
         model["failure"] = _failure(status, everything) if status.state is ModelState.FAILED else None

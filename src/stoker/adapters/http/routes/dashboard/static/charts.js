@@ -135,6 +135,7 @@ function read(point) {
   for (const chart of shownCharts()) {
     chart.plot.point(cursor?.at ?? null);
     const period = html("span", { class: "period" }, cursor ? clock(cursor.at) : (chart.period ?? "now"));
+    if (chart.id === "memory" && view.marks.length) period.prepend(html("span", { class: "wary" }, `▾ ${replacements()} `));
     show(chart.caption, html("h2", {}, chart.title), period, html("p", { class: "legend" }, ...legend(chart)));
   }
   showStages(cursor ?? view.minute, cursor ? clock(cursor.at) : "last minute");
@@ -148,7 +149,6 @@ function legend(chart) {
   });
   if (chart.id !== "memory") return entries;
   if (view.state.limitSource === "host" && !cursor) entries.push(entry("quiet", size(view.state.freeMemory), "free on the host"));
-  if (view.marks.length) entries.push(html("span", { class: "wary marks" }, `▾ ${replacements()}`));
   return entries;
 }
 

@@ -54,7 +54,7 @@ function row(model, hasSiblings, figures) {
 
 function stateOf({ state, onDemand }) {
   if (state !== "idle" || !onDemand) return words(state);
-  return onDemand.evictions ? "evicted" : "cold";
+  return onDemand.loads && onDemand.evictions >= onDemand.loads ? "evicted" : "cold";
 }
 
 function queue({ isOpen, jobQueueStatus: { pendingRequests: waiting, remainingCapacity: free } }) {

@@ -81,7 +81,7 @@ export class Plot {
         },
         {
           ...axis,
-          size: 50,
+          size: 54,
           grid: { stroke: () => ink("rule"), width: 1 },
           splits: (_, index, bottom, top) => [0, top / 2, top],
           values: (_, ticks) => ticks.map((value) => (value ? this.format(value) : "0")),

@@ -2,7 +2,7 @@
 
 import { byId, html, show } from "./dom.js";
 
-const MOST_CHARACTERS = 256 * 1024;
+const MOST_CHARACTERS = 250_000;
 const MOST_BYTES_IN_HEX = 256;
 
 const [text, extras] = ["reply", "reply-extras"].map(byId);

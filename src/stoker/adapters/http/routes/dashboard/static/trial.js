@@ -6,8 +6,11 @@ import { duration, size } from "./format.js";
 import { linkTo } from "./incidents.js";
 import { Reply } from "./reply.js";
 
+const JSON_TYPE = "application/json";
+
 const [form, target, body, file, send, outcome] = ["trial", "target", "body", "file", "send", "outcome"].map(byId);
 const pathOf = (model) => [model.modelName, model.modelVersion].map(encodeURIComponent).join("/");
+const targetModel = () => targets.find((model) => pathOf(model) === target.value);
 
 let targets = [];
 let chosen = ""; // the user's own choice, which outlasts a change of the default version
@@ -21,7 +24,7 @@ export function offerTargets(models) {
   offer(target, targets.map((model) => [pathOf(model), label(model)]));
   const defaults = targets.filter((model) => model.defaultVersion);
   const isInUse = body.value !== offered || file.files.length > 0;
-  const shownName = targets.find((model) => pathOf(model) === target.value)?.modelName;
+  const shownName = targetModel()?.modelName;
   const wanted =
     targets.find((model) => pathOf(model) === chosen) ??
     defaults.find((model) => isInUse && model.modelName === shownName) ??
@@ -56,12 +59,17 @@ export function startTrials() {
 }
 
 function targetChanged() {
-  const model = targets.find((each) => pathOf(each) === target.value);
+  const model = targetModel();
   // A menu cuts a long name short, and the end is often all that tells two names apart.
   show(byId("route"), model ? `POST /predictions/${model.modelName}/${model.modelVersion}` : "");
-  const example = model?.example === undefined ? "" : JSON.stringify(model.example, null, 2);
-  if (body.value === offered && example !== offered) body.value = offered = example;
+  const example = exampleOf(model?.schema ?? {});
+  if (example !== offered && (body.value === offered || !body.value)) body.value = offered = example;
   bodyChanged();
+}
+
+function exampleOf({ example, inputTypes }) {
+  if (example === undefined) return "";
+  return typeof example === "string" && inputTypes[0] !== JSON_TYPE ? example : JSON.stringify(example, null, 2);
 }
 
 function bodyChanged() {
@@ -72,8 +80,10 @@ function bodyChanged() {
 
 function guessType() {
   if (file.files.length) return file.files[0].type || "application/octet-stream";
+  const declared = targetModel()?.schema?.inputTypes[0];
+  if (declared === JSON_TYPE || declared === "text/plain") return declared;
   try {
-    return typeof JSON.parse(body.value) === "object" || body.value === offered ? "application/json" : "text/plain";
+    return typeof JSON.parse(body.value) === "object" ? JSON_TYPE : "text/plain";
   } catch {
     return "text/plain";
   }
