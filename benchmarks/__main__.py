@@ -25,6 +25,7 @@ from benchmarks.groups import (
     sharing,
     soak,
     startup,
+    tuning,
 )
 from benchmarks.lab import Case, Cases, Lab
 from benchmarks.launch import ALL_SERVERS, JVM_SERVERS
@@ -47,6 +48,7 @@ GROUPS: dict[str, Callable[[Lab], Cases]] = {
     "many": many_models.run,
     "thousand": many_models.run_thousand,
     "sharing": sharing.run,
+    "tuning": tuning.run,
     "growth": growth.run,
     "ray": ray.run,
     "soak": soak.run,

@@ -68,6 +68,8 @@ TARGETS = (
     Target("idle_front", "memory full", "under", 0.01, "one core"),
     Target("memory", "stoker, preload_model", "at most", 0.35, "torchserve"),
     Target("recovery", "stoker, preload_model", "at most", 1 / 20, "torchserve"),
+    Target("tuned", "stoker tune", "at least", 0.95, "full grid"),
+    Target("tuning_time", "stoker tune", "at most", 0.2, "full grid"),
     Target("sharing", "sharing on", "at most", 1.02, "sharing off"),
     *(
         Target(case, f"10 x {each.name}", "at most", LINEAR, each.name)

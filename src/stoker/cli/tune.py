@@ -4,6 +4,7 @@ import logging
 import re
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,15 +20,17 @@ from stoker.check.tune.report import print_findings, to_json, winning_keys
 from stoker.check.tune.session import Findings, Options, tune_model
 from stoker.cli.check import PROFILES
 from stoker.cli.interrupts import run_until_signal
-from stoker.cli.serve import Positive, split_setting
+from stoker.cli.serve import Positive, setting_flags
 from stoker.config.kinds import MEMORY
 from stoker.config.load import load_settings
 from stoker.config.settings import Settings
 from stoker.domain.errors import ConfigError
 from stoker.domain.spec import Registration
+from stoker.domain.tasks import PretrainedTask
 from stoker.policy.differences import USUAL_TOLERANCE, Tolerance
 from stoker.policy.incident_text import harmless
 from stoker.policy.tuning.space import Goal
+from stoker.store.targets import handler_of_task
 from stoker.store.yaml_editing import set_keys
 from stoker.telemetry.terminal import progress_bar
 
@@ -48,6 +51,8 @@ def tune(
     max_batch_size: Positive = None,
     rtol: _NotNegative = USUAL_TOLERANCE.relative,
     atol: _NotNegative = USUAL_TOLERANCE.absolute,
+    task: PretrainedTask | None = None,
+    trust_remote_code: bool = False,
     config: Path | None = None,
     set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
     as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
@@ -81,6 +86,10 @@ def tune(
         How far a fraction in an answer may change, relative to its size; 0.001 unless set.
     atol
         How far it may change in any case; 0.0001 unless set.
+    task
+        What a model from the Hub is for, where its files leave that open.
+    trust_remote_code
+        Run the Python code that comes with a model from the Hub.
     config
         A properties file; ./config.properties unless set.
     set_
@@ -95,8 +104,9 @@ def tune(
         raise ConfigError("Tuning needs requests to send.", "Pass --input FILE_OR_FOLDER, with real ones if you can.")
     goal = Goal(_latency(p99), _size(memory))
     options = Options(goal, minutes * 60, max_workers, max_batch_size, Tolerance(rtol, atol))
-    settings = load_settings(PROFILES[as_], file=config, flags=dict(map(split_setting, set_ or ())), serves=False)
+    settings = load_settings(PROFILES[as_], file=config, flags=setting_flags(set_, trust_remote_code), serves=False)
     model = one_model(target)
+    model = replace(model, handler=handler_of_task(task, model.url))
     destination = yaml_to_write(model) if write else None
     work = _search(settings, model, read_samples(input, content_type), options)
     findings = run_until_signal(work, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)

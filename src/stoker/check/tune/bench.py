@@ -24,6 +24,7 @@ from stoker.engine.process.launcher import Launcher
 from stoker.engine.process.library_templates import LibraryTemplates
 from stoker.engine.process.warm_start import WarmStart
 from stoker.engine.services import Services
+from stoker.policy.batch_cost import FEWEST_BATCHES
 from stoker.policy.differences import Tolerance
 from stoker.policy.incident_text import render
 from stoker.policy.tuning.space import Probe, Purpose, Rejection, Result, Setting
@@ -36,6 +37,7 @@ _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 4  # however long they take
 _REFERENCE_SECONDS = 15.0
 _REPEAT_SECONDS = 0.5
+_WARM_UP_BATCHES, _WARM_UP_BATCH_SIZE = FEWEST_BATCHES + 2, 4
 _FULL_BATCH_DELAY = 50  # ms
 
 
@@ -135,8 +137,11 @@ class Bench:
         model = await self._load(setting)
         if (serving := sum(worker.takes_calls for worker in model.pool.workers)) < setting.workers:
             return Result(rejection=Rejection.NO_ROOM, reason=f"Only {serving} of the workers fit in memory.")
-        if is_new:  # a worker's first batch is slow
-            warm_up = await keep_busy(self.harness, self._requests, probe.clients, 0, probe.clients)
+        if is_new:
+            # A worker's first batches are slow, and the server has to learn what a batch costs. Small ones will do.
+            size = min(setting.batch_size, _WARM_UP_BATCH_SIZE)
+            least = size * max(_WARM_UP_BATCHES, 2 * setting.workers)
+            warm_up = await keep_busy(self.harness, self._requests, size * setting.workers, 0, least)
             if fault := await self._fault_in(warm_up):
                 return fault
         least = _ROUNDS[probe.purpose] * probe.clients
