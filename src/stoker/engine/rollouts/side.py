@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Callable
 
 from stoker.domain.call import Call, Pieces, Reply
-from stoker.domain.errors import CallFailed, Failure, RouteNotServed, StokerError
+from stoker.domain.errors import CallFailed, Failure, StokerError
 from stoker.domain.incident import Incident
 from stoker.engine.clock import Clock
 from stoker.engine.model.model import Model
@@ -95,11 +95,11 @@ class Side:
             end(reply.status)
 
     def _count(self, outcome: int | BaseException | None) -> int | None:
-        if isinstance(outcome, CallFailed) and outcome.failure not in _NOT_COUNTED:
+        if isinstance(outcome, CallFailed) and outcome.failure is Failure.NOT_TYPED:
+            status = 400
+        elif isinstance(outcome, CallFailed) and outcome.failure not in _NOT_COUNTED:
             self.incident = outcome.incident or self.incident
             status = outcome.status if outcome.failure is Failure.REJECTED else 500
-        elif isinstance(outcome, RouteNotServed):
-            status = 404
         elif isinstance(outcome, int):
             status = outcome
         else:
