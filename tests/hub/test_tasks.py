@@ -39,7 +39,7 @@ def server():
         server.serve(f"hf://{MINILM}", f"hf://{MS_MARCO}@main", f"mood=hf://{SST}", f"hf://{NER}", f"hf://{RESNET}")
         server.wait_healthy()
         yield server
-        assert {incident["kind"] for incident in server.incidents()} <= {"killed"}
+        assert {incident["kind"] for incident in server.incidents()} <= {"crash"}  # the one that a test causes
 
 
 @pytest.fixture(scope="module")
@@ -138,5 +138,6 @@ def test_a_worker_that_is_killed_comes_back_with_the_same_vectors(server, minilm
     [pid] = server.pids("all-MiniLM-L6-v2")
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: server.pids("all-MiniLM-L6-v2") not in ([], [pid]), "another worker")
+    assert server.describe("all-MiniLM-L6-v2")["workers"][0]["warmStart"]
     [vector] = answers(server, "all-MiniLM-L6-v2", [{"text": TEXTS[0]}])
     np.testing.assert_allclose(vector, minilm.encode(TEXTS[0]), atol=1e-5)

@@ -126,7 +126,9 @@ class Harness(Engine):
         task.write_bytes(pickle.dumps({"order": order, "batches": calls, "job": job, "repeats": repeats}, protocol=5))
         findings.touch()
         streams = None if job == "debug" else subprocess.DEVNULL
-        environment = worker_environment(self.tuning, gpus, self.services, self.services.expected_processes())
+        environment = worker_environment(
+            self.spec.handler, self.tuning, gpus, self.services, self.services.expected_processes()
+        )
         child = subprocess.Popen(
             [self.spec.python, _STANDALONE_SCRIPT, str(task), str(findings)],
             env=environment | {"PYTHONFAULTHANDLER": "1"},  # so that a crash shows its line

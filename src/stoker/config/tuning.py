@@ -104,7 +104,7 @@ def _of_task(settings: Settings, handler: str) -> dict[str, Any]:
         return bool(setting and getattr(settings, setting) != DECLARATIONS[setting].defaults[settings.profile])
 
     values = {"idempotent": True, **task.tuning}
-    return {f: value for f, value in values.items() if f in TUNING_KEYS and not is_changed(TUNING_KEYS[f].setting)}
+    return {field: value for field, value in values.items() if not is_changed(TUNING_KEYS[field].setting)}
 
 
 def _worker_range(default: int, sources: Mapping[str, Overrides], warnings: list[str]) -> tuple[int, int]:

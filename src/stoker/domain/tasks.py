@@ -7,7 +7,11 @@ from typing import Any, Literal
 from stoker.domain.errors import BadArchive
 
 _MB = 1 << 20
-_TRANSFORMERS = ("torch", "transformers", "pydantic")
+_TRANSFORMERS = ("torch", "transformers.pipelines")
+# For a task's workers, unless the server's environment has them. Progress bars would fill the log.
+TASK_VARIABLES = dict.fromkeys(
+    ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_TELEMETRY", "ORT_DISABLE_TELEMETRY"), "1"
+)
 
 PretrainedTask = Literal[
     "embeddings", "reranking", "text-classification", "token-classification", "image-classification", "speech-to-text",
@@ -24,7 +28,7 @@ class Task:
     """What a kind of model needs, and how it is run unless the operator says otherwise."""
 
     name: str
-    libraries: tuple[str, ...]  # as they are imported
+    libraries: tuple[str, ...]  # the modules that it needs, which a template imports in advance
     tuning: Mapping[str, Any]  # some of Tuning's fields
 
     @property
@@ -57,8 +61,8 @@ TASKS = {
         Task("speech-to-text", (*_TRANSFORMERS, "av"), {"response_timeout": 600, "max_request_size": 26 * _MB}),
         Task("text-generation", _TRANSFORMERS, {"response_timeout": 600}),
         # Nothing says that the rows of these models are independent of each other, so requests are not joined.
-        Task("onnx", ("onnxruntime", "pydantic"), {"max_request_size": 64 * _MB, "max_response_size": 64 * _MB}),
-        Task("joblib", ("joblib", "sklearn", "pydantic"), {}),
+        Task("onnx", ("onnxruntime",), {"max_request_size": 64 * _MB, "max_response_size": 64 * _MB}),
+        Task("joblib", ("joblib", "sklearn.compose"), {}),
     )
 }
 _BY_HANDLER = {task.handler: task for task in TASKS.values()}

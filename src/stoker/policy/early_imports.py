@@ -4,6 +4,7 @@ import ast
 import sys
 from collections.abc import Callable, Iterator
 
+from stoker.domain.tasks import task_with
 from stoker.wire.orders import ImportStep
 
 # Gives the source of one of the model's own modules, or None if the name is not the model's.
@@ -35,6 +36,8 @@ def library_steps(module: str, names: tuple[str, ...] = ()) -> list[ImportStep]:
     package = module.partition(".")[0]
     if module.removeprefix("ts.torch_handler.") in _TORCH_HANDLERS and package == "ts":
         return [("torch", (), None), (module, (), None)]
+    if task := task_with(module):
+        return [(library, (), None) for library in task.libraries]
     if package in sys.stdlib_module_names or package in _SHIMS:
         return []
     return [(package, (), None), (module, names, None)]

@@ -91,7 +91,8 @@ def task_of(folder: Path, subject: str) -> Task:
 
 def require(libraries: Iterable[str], subject: str) -> None:
     """Raises CannotServe if the server's own interpreter lacks any of them."""
-    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
+    packages = (module.partition(".")[0] for module in libraries)
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise CannotServe(
             f"{subject} needs {', '.join(missing)}, which this Python environment lacks.",
             "Install Stoker with its hf extra: in Stoker's source folder, run pip install '.[hf]'.",

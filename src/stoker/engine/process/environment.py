@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stoker.domain.secrets import without_secret_variables
 from stoker.domain.spec import ModelSpec, Tuning
+from stoker.domain.tasks import TASK_VARIABLES, task_with
 from stoker.engine.services import Services
 from stoker.policy.batching import may_work_ahead
 from stoker.policy.placement import thread_variables
@@ -15,11 +16,15 @@ from stoker.wire.orders import Load
 BOOT_SCRIPT = str(Path(__file__).parents[2] / "worker" / "boot.py")
 
 
-def worker_environment(tuning: Tuning, gpus: list[int], services: Services, processes: int) -> dict[str, str]:
+def worker_environment(
+    handler: str, tuning: Tuning, gpus: list[int], services: Services, processes: int
+) -> dict[str, str]:
     """`processes` is the number among which the CPUs are shared."""
     settings = services.settings
     hidden = re.compile(settings.blacklist_env_vars or "(?!)")
     variables = {k: v for k, v in without_secret_variables(os.environ).items() if not hidden.fullmatch(k)}
+    if task_with(handler):
+        variables = TASK_VARIABLES | variables
     if "PYTHONPATH" in variables:  # the worker changes folder
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, variables["PYTHONPATH"].split(os.pathsep)))
     if threads := tuning.torchrun.get("OMP_NUMBER_THREADS"):

@@ -210,7 +210,7 @@ class Launcher:
     def _environment(self, gpus: list[int]) -> dict[str, str]:
         """A template serves one thread count, so a replacement gets no more threads than its predecessors had."""
         self._cpu_sharers = max(self._cpu_sharers, self._services.expected_processes())
-        return worker_environment(self._tuning, gpus, self._services, self._cpu_sharers)
+        return worker_environment(self._files.spec.handler, self._tuning, gpus, self._services, self._cpu_sharers)
 
     def _order(self, gpu_id: int | None, preload: bool) -> Load:
         order = load_order(self._files.spec, self._tuning, self._services, gpu_id, preload)
