@@ -2,7 +2,9 @@
 
 import io
 import json
+import re
 from functools import partial
+from pathlib import Path
 
 import grpc
 import numpy
@@ -88,6 +90,12 @@ def test_each_request_of_a_batch_has_its_own_outcome_and_none_is_an_incident(ser
     assert invalid.json()["fields"] == [{"name": "age", "message": "Input should be greater than or equal to 18"}]
     assert (rejected.status_code, rejected.json()["message"]) == (413, "Too old.")
     assert not server.incidents("batched")
+
+
+def test_a_field_in_the_query_is_refused_and_not_ignored(server):
+    assert server.inference.post("/predictions/media?trace=1", json={"x": [1]}).status_code == 200
+    refused = server.inference.post("/predictions/media?trace=1&angle=5", json={"x": [1]})
+    assert refused.json()["message"] == "angle: Send the field in the body, and not in the query."
 
 
 def test_nan_is_an_incident_that_names_its_place(server):
@@ -217,3 +225,12 @@ def test_the_docs_page_asks_for_the_key_and_then_tries_a_model():
         element("button.execute").click()
         assert '"risk": 0.41' in element(".live-responses-table .highlight-code").text
         assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
+
+
+def test_the_manuals_example_gives_what_it_shows(server):
+    page = (Path(__file__).parents[2] / "docs" / "typed-handlers.md").read_text()
+    assert server.load("manual", page.partition("```python\n")[2].partition("```")[0]).ok
+    shown = re.findall(r"^\$ curl .* -d '(.*)'\n([^$`]*)", page, re.MULTILINE)
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    replies = [server.predict("manual", data=body, headers=form).text.strip() for body, _ in shown]
+    assert replies == [reply.strip() for _, reply in shown] and len(shown) == 2

@@ -303,6 +303,11 @@ REAL = {
         "KMeans(2, random_state=0).fit([[0], [1], [9]] * 400).cluster_centers_.tolist()",
         "shuffle(list(range(50)))",
     ),
+    "pydantic": (
+        "import pydantic",
+        "pydantic.create_model('A', n=(int, pydantic.Field(gt=0))).model_validate_json('{\"n\": 1}').model_dump()",
+        "os.getpid()",
+    ),
     "onnxruntime": (
         "import onnxruntime\nfrom onnxruntime.datasets import get_example",
         "onnxruntime.InferenceSession(get_example('sigmoid.onnx')).run(None, {'x': [[[0.5] * 5] * 4] * 3})[0].tolist()",

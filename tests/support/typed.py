@@ -20,7 +20,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal, Optional
 import numpy as np, numpy.typing as npt
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, field_validator
 from stoker import Array, File, Reject, Request
 seen = []
 """

@@ -11,7 +11,7 @@ from stoker.wire.orders import Load
 KNOWN_PACKAGES = frozenset(
     """
     numpy scipy sklearn joblib pandas PIL torch torchvision transformers tokenizers safetensors huggingface_hub
-    onnxruntime ts mms
+    onnxruntime pydantic pydantic_core annotated_types typing_extensions typing_inspection ts mms
     """.split()  # noqa: SIM905
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages(/|$)")

@@ -1,5 +1,6 @@
 """Turns an HTTP request for a prediction into a call. Stoker's own server and the Ray gateway both do it here."""
 
+import re
 from collections.abc import Mapping
 
 from starlette.types import Receive
@@ -15,6 +16,9 @@ from stoker.domain.backend import Backend
 from stoker.domain.call import Call
 from stoker.domain.secrets import fields_without_keys, headers_without_keys
 from stoker.wire.orders import Header, Input
+from stoker.wire.protocols import QUERY_HEADER
+
+_VALUES = re.compile(rb"=[^&]*")
 
 
 def without_describe(headers: list[Header]) -> list[Header]:
@@ -66,6 +70,8 @@ class CallReader:
                 check_size(inputs, self._limits.of(model, None))
         if b"describe" in fields:
             headers = without_describe(headers)
+        if query:
+            headers = [*headers, (QUERY_HEADER, _VALUES.sub(b"", query))]
         headers = [*headers, *target.headers]
         if self._keys:
             headers, from_query = headers_without_keys(headers), fields_without_keys(from_query)

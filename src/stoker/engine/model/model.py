@@ -216,7 +216,7 @@ class Model:
         self.pool_changed()
 
     def not_read(self, jobs: list[Job], timed_out: bool = False) -> None:
-        most = max(HIGH_WATER, self._services.settings.max_response_size)
+        most = max(HIGH_WATER, self.tuning.max_response_size)
         for job in jobs:
             if job.stream and (timed_out or job.stream.buffered > most):
                 job.fail(CallFailed(Failure.SLOW_READER, self._name))

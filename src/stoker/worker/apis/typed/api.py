@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from stoker.wire.orders import Load, MetricSample, WireCall
-from stoker.wire.protocols import KSERVE_V1, KSERVE_V2, PROTOCOL_HEADER
+from stoker.wire.protocols import KSERVE_V1, KSERVE_V2, PROTOCOL_HEADER, QUERY_HEADER
 from stoker.worker.apis.protocol import Clients, Refusal
 from stoker.worker.apis.typed import kserve
 from stoker.worker.apis.typed.callers import Caller, Recipient, refusal_of
@@ -76,6 +76,8 @@ class TypedApi:
         if not inputs and b"describe" in said:
             caller.describe(self.schema())
             return []
+        if QUERY_HEADER in said:
+            self.reader.check_query(said[QUERY_HEADER])
         if protocol := said.get(PROTOCOL_HEADER, self._protocol):
             read = kserve.read_v2 if protocol == KSERVE_V2[1] else kserve.read_v1
             return read(self.reader, caller, call, self.order)

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel
+from pydantic import BaseModel, EncodedBytes
 from pydantic_core import core_schema
 
 from stoker.worker import codec
@@ -20,6 +20,7 @@ from stoker.worker.apis.typed.values import Array, File
 OCTETS, NPY = "application/octet-stream", "application/x-npy"
 NPY_MAGIC = b"\x93NUMPY"
 UNIONS = (Union, getattr(types, "UnionType", Union))
+OF_A_RESULT: dict[str, Any] = {}  # the context in which a handler's result is validated
 # Not every format that Pillow knows: for some it runs other programs.
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "U": "string", "O": "string"}
@@ -47,48 +48,72 @@ def is_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
-def marked(annotation: Any, seen: set[type] | None = None, is_in_class: bool = False) -> Any:
+def marked(annotation: Any) -> Any:
     """The annotation, with a validator on each array, picture and file in it. Gives the same object if it has none."""
-    seen = set() if seen is None else seen
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        is_marked = any(isinstance(note, (Array, _Binary)) for note in arguments[1:])
-        inner = arguments[0] if is_marked else marked(arguments[0], seen, is_in_class)
-        return annotation if inner is arguments[0] else Annotated[(inner, *arguments[1:])]
+    return _Marker().mark(annotation, is_in_class=False)
+
+
+class _Marker:
+    """Walks one annotation, and owns what it has learnt of the classes in it."""
+
+    def __init__(self) -> None:
+        self._has_changed: dict[type, bool] = {}
+        self._marks = 0
+
+    def mark(self, annotation: Any, is_in_class: bool) -> Any:
+        origin, arguments = get_origin(annotation), get_args(annotation)
+        if origin is Annotated:
+            base, *notes = arguments
+            inner = base if _is_settled(base, notes) else self.mark(base, is_in_class)
+            return annotation if inner is base else Annotated[(inner, *notes)]
+        if note := _note_for(annotation, is_in_class):
+            self._marks += 1
+            return Annotated[annotation, note]
+        if origin and origin is not Literal:
+            inside = tuple(self.mark(argument, is_in_class) for argument in arguments)
+            if all(new is old for new, old in zip(inside, arguments)):
+                return annotation
+            return (Union if origin in UNIONS else origin)[inside if len(inside) > 1 else inside[0]]
+        if isinstance(annotation, type):
+            if annotation not in self._has_changed:
+                self._has_changed[annotation] = False  # it may refer to itself
+                self._has_changed[annotation] = self._mark_fields(annotation)
+            self._marks += self._has_changed[annotation]
+        return annotation
+
+    def _mark_fields(self, holder: type) -> bool:
+        """Changes the class in place, since the handler must be given its own. It still takes what it took before."""
+        marks = self._marks
+        if issubclass(holder, BaseModel):
+            holder.model_rebuild(raise_errors=False)
+            for info in holder.model_fields.values():
+                if not _is_settled(info.annotation, info.metadata):
+                    info.annotation = self.mark(info.annotation, is_in_class=True)
+            if self._marks > marks:
+                holder.model_rebuild(force=True, raise_errors=False)
+        elif dataclasses.is_dataclass(holder) or hasattr(holder, "__total__"):  # the second is a TypedDict
+            for name, hint in get_type_hints(holder, include_extras=True).items():
+                if (new := self.mark(hint, is_in_class=True)) is not hint:
+                    holder.__annotations__[name] = new
+                    if name in (fields := getattr(holder, "__dataclass_fields__", {})):
+                        fields[name].type = new
+        return self._marks > marks
+
+
+def _note_for(annotation: Any, is_in_class: bool) -> Array | _Binary | None:
     if _is_array_type(annotation):
-        return Annotated[annotation, Array()]
-    if origin and origin is not Literal:
-        inside = tuple(marked(argument, seen, is_in_class) for argument in arguments)
-        if all(new is old for new, old in zip(inside, arguments)):
-            return annotation
-        return (Union if origin in UNIONS else origin)[inside]
+        return Array()
     if annotation is getattr(sys.modules.get("PIL.Image"), "Image", NotImplemented):
-        return Annotated[annotation, _PICTURE]
-    if annotation is File:
-        return Annotated[annotation, _FILE]
+        return _PICTURE
     if annotation is bytes and not is_in_class:  # a class's own configuration says how its bytes are written
-        return Annotated[annotation, _BYTES]
-    if isinstance(annotation, type) and annotation not in seen:
-        seen.add(annotation)
-        _mark_fields(annotation, seen)
-    return annotation
+        return _BYTES
+    return _FILE if annotation is File else None
 
 
-def _mark_fields(holder: type, seen: set[type]) -> None:
-    """Changes the class in place, since the handler must be given its own. It still takes whatever it took before."""
-    if issubclass(holder, BaseModel):
-        holder.model_rebuild(raise_errors=False)
-        for info in holder.model_fields.values():
-            if not any(isinstance(note, Array) for note in info.metadata):
-                info.annotation = marked(info.annotation, seen, True)
-        if holder.model_config.get("arbitrary_types_allowed") or "content" in repr(holder.__pydantic_core_schema__):
-            holder.model_rebuild(force=True, raise_errors=False)
-    elif dataclasses.is_dataclass(holder) or hasattr(holder, "__total__"):  # the second is a TypedDict
-        for name, hint in get_type_hints(holder, include_extras=True).items():
-            if (new := marked(hint, seen, True)) is not hint:
-                holder.__annotations__[name] = new
-                if name in (fields := getattr(holder, "__dataclass_fields__", {})):
-                    fields[name].type = new
+def _is_settled(base: Any, notes: list[Any]) -> bool:
+    """Whether the notes on a type already say how it is read, as those of pydantic's `Base64Bytes` do."""
+    is_encoded = base is bytes and any(isinstance(note, EncodedBytes) for note in notes)
+    return is_encoded or any(isinstance(note, (Array, _Binary)) for note in notes)
 
 
 # Arrays
@@ -217,7 +242,12 @@ class _Binary:
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         writer = core_schema.plain_serializer_function_ser_schema(self.write, when_used="json")
-        return core_schema.no_info_plain_validator_function(self.read, serialization=writer)
+        return core_schema.with_info_plain_validator_function(self._validate, serialization=writer)
+
+    def _validate(self, value: Any, info: Any) -> Any:
+        if info.context is OF_A_RESULT and isinstance(value, str):  # it would be taken for base64
+            raise ValueError("Input should be bytes, a file or a picture, and is text")
+        return self.read(value)
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
         return {"type": "string", "format": "binary", "contentMediaType": self.media_type}

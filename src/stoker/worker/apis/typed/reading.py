@@ -7,6 +7,7 @@ import copy
 import inspect
 import json
 from typing import Any
+from urllib.parse import unquote_plus
 
 from pydantic import ValidationError
 
@@ -74,6 +75,12 @@ class Reader:
             advice = f"Send it as the whole body with its Content-Type, or as one field named {names}"
             raise Invalid((BODY, f"The model takes one value, and was sent a form with other fields. {advice}"))
         return self.validate(self._fields(inputs))
+
+    def check_query(self, names: bytes) -> None:
+        """An option in the query would be ignored, and the answer would be to another question."""
+        sent = [unquote_plus(name) for name in names.decode("latin-1").split("&")]
+        if misplaced := [name for name in sent if name in self.schema.fields and name != "model_name"]:
+            raise Invalid(*((name, "Send the field in the body, and not in the query") for name in misplaced))
 
     def validate(self, value: Any) -> Any:
         """For a value that did not come as JSON text. It is not strict, since a form has nothing but text."""

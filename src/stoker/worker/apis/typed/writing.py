@@ -34,7 +34,7 @@ class Writer:
     def checked(self, result: Any) -> Any:
         """Only what the annotation names is sent, so a dict or a subclass cannot leak more."""
         try:
-            return self._validate(result)
+            return self._validate(result, context=media.OF_A_RESULT)
         except ValidationError as error:
             said = "; ".join(f"{name}: {text}" for name, text in problems_of(error, "result")[:3])
             raise BadResult(f"It does not fit the annotation of what is returned ({said}).") from None

@@ -111,6 +111,8 @@ def test_a_flood_of_mistakes_is_cut_short():
         ("bytes", request(b"\xff\0"), b"\xff\0"),
         ("bytes", as_json("YQ=="), b'"YQ=="'),
         ("list[bytes]", as_json(["YQ=="]), [b"a"]),
+        ("Annotated[bytes, Field(max_length=2)]", request(b"ab"), b"ab"),
+        ("Base64Bytes", as_json("WVE9PQ=="), b"YQ=="),
         ("Any", as_json({"a": 1}), {"a": 1}),
         ("Any", request("a", "text/plain"), "a"),
         ("Any", request(b"a", "image/png"), b"a"),
@@ -211,6 +213,17 @@ def test_a_class_may_hold_arrays_pictures_and_files(holder):
     assert (handler.module.seen[0].x.dtype, handler.module.seen[0].pictures[0].size) == ("float32", (3, 2))
     assert reply["x"] == [1] and reply["note"] == "data:text/csv;base64,YQ=="
     assert handler(as_json(reply)).json == reply
+
+
+def test_a_model_may_hold_a_class_that_holds_a_file():
+    handler = Handler("""
+        class Page(BaseModel):
+            scan: File
+        class Book(BaseModel):
+            pages: list[Page]
+        def predict(book: Book): return book.pages[0].scan.content
+    """)
+    assert handler(as_json({"pages": [{"scan": "YQ=="}]})).body == b"a"
 
 
 def test_a_request_parameter_is_no_field():
