@@ -25,7 +25,7 @@ NO_SKIPS := $(OWN_PORTS),no_skips
 
 # The longest first.
 LIGHT := e2e-1 e2e-2 e2e-3 unit drills torchserve lint
-HEAVY := cgroup2 hub vision mms drills-mms peers sagemaker install pythons kubernetes gpu-stand-ins
+HEAVY := cgroup2 hub vision mms drills-mms drills-typed peers sagemaker install pythons kubernetes gpu-stand-ins
 SIDE_BY_SIDE := --jobs=$(JOBS) --keep-going --output-sync=target
 
 .PHONY: demo test test-all e2e ray gpu gpu-wheels $(LIGHT) $(HEAVY)
@@ -108,6 +108,9 @@ drills: .venv/ready
 # MMS has no model versions, so one drill does not apply.
 drills-mms: .venv/ready
 	DRILL_SERVER=multi-model-server $(OWN_PORTS) $(PYTEST) tests/drills -k 'not test_rollout_under_load'
+
+drills-typed: .venv/ready
+	$(OWN_PORTS),typed_drills $(PYTEST) tests/drills
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
