@@ -38,6 +38,7 @@ TARGETS = (
     Target("echo", "stoker", "at least", 2, "mosec"),
     Target("echo", "stoker", "at least", 10, "torchserve"),
     Target("echo", "stoker-torchserve", "at least", 6, "torchserve"),
+    Target("echo", "stoker, typed", "at least", 0.8, "stoker"),
     Target("latency", "stoker", "at most", 1, "mosec"),
     Target("binary", "stoker", "at least", 1, "mosec"),
     Target("binary", "stoker", "at least", 3, "torchserve"),

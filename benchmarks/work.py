@@ -79,6 +79,7 @@ def multipart(files: Mapping[str, bytes]) -> tuple[bytes, str]:
 
 
 ECHO = Model("echo", MODELS / "echo.py", workers(1))
+TYPED_ECHO = Model("echo", MODELS / "typed_echo.py", workers(1))
 LENGTH = Model("length", MODELS / "length.py", workers(1))
 
 _MESSAGE = {"text": "hello", "values": [1, 2, 3]}
