@@ -19,7 +19,7 @@ from benchmarks.server import Server
 from benchmarks.work import MODELS, Model, Request, workers
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "sentiment"
-UNTUNED = Model("sentiment", EXAMPLE / "handler.py")  # the example's YAML is left out
+UNTUNED = Model("sentiment", EXAMPLE / "torchserve_handler.py")  # the example's YAML is left out
 REVIEW = Request(
     "sentiment",
     (EXAMPLE / "sample.json").read_bytes(),

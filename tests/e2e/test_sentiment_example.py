@@ -41,19 +41,27 @@ def directly():
 def served():
     """A batch starts only when it is full, so the requests of a test share one."""
     with Stoker() as server:
-        server.serve(EXAMPLE, "--batch-size", len(TEXTS) + len(NO_TEXT), "--set", "default_max_batch_delay=200000")
+        server.serve(
+            EXAMPLE,
+            EXAMPLE / "torchserve_handler.py",
+            "--batch-size",
+            len(TEXTS) + len(NO_TEXT),
+            "--set",
+            "default_max_batch_delay=200000",
+        )
         yield server
 
 
-def test_each_request_of_a_batch_gets_the_models_own_numbers_or_its_own_refusal(served, directly):
+@pytest.mark.parametrize("model, refusal", [("sentiment", 422), ("torchserve_handler", 400)])
+def test_each_request_of_a_batch_gets_the_models_own_numbers_or_its_own_refusal(served, directly, model, refusal):
     served.wait_healthy()
     requests = [*NO_TEXT, *({"json": {"text": text}} for text in TEXTS)]
-    replies = together(*(partial(served.predict, "sentiment", **request) for request in requests))
-    assert [reply.status_code for reply in replies] == [400] * len(NO_TEXT) + [200] * len(TEXTS)
+    replies = together(*(partial(served.predict, model, **request) for request in requests))
+    assert [reply.status_code for reply in replies] == [refusal] * len(NO_TEXT) + [200] * len(TEXTS)
     assert [reply.json() for reply in replies[len(NO_TEXT) :]] == [directly(text) for text in TEXTS]
 
 
-def test_the_text_may_come_in_any_usual_form(served, directly):
+def test_the_torchserve_handler_takes_the_text_in_any_usual_form(served, directly):
     served.wait_healthy()
     text = TEXTS[2]
     as_json = json.dumps({"text": text})
@@ -67,7 +75,7 @@ def test_the_text_may_come_in_any_usual_form(served, directly):
         {"files": {"data": ("review.txt", text.encode())}},
         {"files": {"data": ("review.json", as_json, "application/json")}},
     ]
-    replies = together(*(partial(served.predict, "sentiment", **request) for request in requests))
+    replies = together(*(partial(served.predict, "torchserve_handler", **request) for request in requests))
     assert [reply.json() for reply in replies] == [directly(text)] * len(requests)
 
 
