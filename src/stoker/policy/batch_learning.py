@@ -63,6 +63,18 @@ class BatchLearner:
             self._errors, self._next_fit_at = 0.0, now + _SECONDS_BETWEEN_FITS
             self._learn()
 
+    @property
+    def batches_seen(self) -> int:
+        return self._batches
+
+    def take_over(self, other: "BatchLearner") -> None:
+        """Starts from the timings of an earlier load of the same model, which may have had another batch size."""
+        self._timings, self._batches, self._forgotten = other._timings, other._batches, other._forgotten
+        self._last_as_usual, self._usual_error = other._batches, other._usual_error
+        self._sizes.extend(other._sizes)
+        if other.cost:
+            self._learn()
+
     def summary(self) -> str:
         """What was learnt, for an operator."""
         cost, full = self.cost, self._batch_size

@@ -21,7 +21,7 @@ def reference(*outcomes):
 def test_every_beginning_of_the_samples_has_typical_sizes():
     sizes = [len(each.content) for each in spread([Sample("", b"x" * size, "") for size in range(1000)])]
     assert sorted(sizes) == list(range(1000))
-    for count in (8, 20, 50, 256):
+    for count in (16, 32, 50, 256):
         assert mean(sizes[:count]) == pytest.approx(500, rel=0.08)
 
 

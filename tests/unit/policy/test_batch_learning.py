@@ -129,6 +129,12 @@ def taught(cost, counts, batches=60):
     return learner
 
 
+def test_a_learner_with_another_batch_size_can_start_from_what_was_learnt():
+    earlier, later = taught(noisy(distilbert), [4]), BatchLearner(64)
+    later.take_over(earlier)
+    assert later.groups_by_size and later.gain > earlier.gain and later.batches_seen == 60
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_dozen_batches_are_enough_to_learn_that_padding_costs_time(seed):
     assert simulate(noisy(distilbert), learns=True, requests=12 * 16, seed=seed).learner.groups_by_size

@@ -24,7 +24,7 @@ from stoker.engine.process.launcher import Launcher
 from stoker.engine.process.library_templates import LibraryTemplates
 from stoker.engine.process.warm_start import WarmStart
 from stoker.engine.services import Services
-from stoker.policy.batch_cost import FEWEST_BATCHES
+from stoker.policy.batch_learning import BatchLearner
 from stoker.policy.differences import Tolerance
 from stoker.policy.incident_text import render
 from stoker.policy.tuning.space import Probe, Purpose, Rejection, Result, Setting
@@ -37,7 +37,9 @@ _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 4  # however long they take
 _REFERENCE_SECONDS = 15.0
 _REPEAT_SECONDS = 0.5
-_WARM_UP_BATCHES, _WARM_UP_BATCH_SIZE = FEWEST_BATCHES + 2, 4
+_WARM_UP_BATCH_SIZE = 4
+_LEARNING_BATCHES, _LEARNING_SECONDS = 40, 5.0
+_UNEVEN = 1.25  # among requests whose sizes are closer, there is nothing to learn
 _FULL_BATCH_DELAY = 50  # ms
 
 
@@ -76,6 +78,7 @@ class Bench:
     def __init__(self, harness: Harness, launchers: _Launchers, stack: contextlib.AsyncExitStack) -> None:
         self.harness, self._launchers, self._stack = harness, launchers, stack
         self._loaded: tuple[Setting, Model] | None = None
+        self._learners: dict[tuple[int, int], BatchLearner] = {}  # the latest, by workers and threads
         self._slowest: float | None = None  # of the reference answers
 
     @classmethod
@@ -137,18 +140,32 @@ class Bench:
         model = await self._load(setting)
         if (serving := sum(worker.takes_calls for worker in model.pool.workers)) < setting.workers:
             return Result(rejection=Rejection.NO_ROOM, reason=f"Only {serving} of the workers fit in memory.")
-        if is_new:
-            # A worker's first batches are slow, and the server has to learn what a batch costs. Small ones will do.
-            size = min(setting.batch_size, _WARM_UP_BATCH_SIZE)
-            least = size * max(_WARM_UP_BATCHES, 2 * setting.workers)
-            warm_up = await keep_busy(self.harness, self._requests, size * setting.workers, 0, least)
-            if fault := await self._fault_in(warm_up):
-                return fault
+        if is_new and (fault := await self._warm_up(setting, model)):
+            return fault
         least = _ROUNDS[probe.purpose] * probe.clients
         run = await keep_busy(self.harness, self._requests, probe.clients, SECONDS[probe.purpose], least)
         memory = await asyncio.to_thread(_memory_of, [pid for each in model.pool.workers for pid in each.group.pids])
         rate = len(run.latencies) / run.seconds
         return await self._fault_in(run) or Result(rate, run.quantile(0.5), run.quantile(0.99), memory)
+
+    async def _warm_up(self, setting: Setting, model: Model) -> Result | None:
+        """A worker's first batches are slow. And a short measurement must not be spent on learning what a batch costs,
+        which a server does once, so that is learnt here from small batches, and kept for later loads."""
+        size, learner = min(setting.batch_size, _WARM_UP_BATCH_SIZE), model.learner
+        if learner:
+            if earlier := self._learners.get(setting[:2]):
+                learner.take_over(earlier)
+            self._learners[setting[:2]] = learner
+        clients, deadline, sent = size * setting.workers, monotonic() + _LEARNING_SECONDS, 0
+        sizes = [len(sample.content) for sample in self.reference.samples]
+        while True:
+            run = await keep_busy(self.harness, self._requests, clients, 0, 2 * clients, sent)
+            sent += 2 * clients
+            if fault := await self._fault_in(run):
+                return fault
+            is_learning = learner and not learner.groups_by_size and 0 < learner.batches_seen < _LEARNING_BATCHES
+            if not (is_learning and max(sizes) > _UNEVEN * min(sizes) and monotonic() < deadline):
+                return None
 
     async def _verify(self, setting: Setting) -> Result:
         """Under load, batches that learn may never have been full."""

@@ -4,18 +4,23 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from random import Random
 
 from stoker.check.answers import Outcome, Sample
 from stoker.policy.differences import Answer, Difference, Tolerance, differences
 
 _GOLDEN_RATIO = 0.6180339887498949
+_STRETCH = 16
 
 
 def spread(samples: Sequence[Sample]) -> list[Sample]:
-    """In an order of which every beginning has the whole range of sizes, so that a short run meets typical work."""
+    """In an order of which every stretch has the whole range of sizes, so that a short run meets typical work."""
     by_size = sorted(samples, key=lambda sample: len(sample.content))
     places = sorted(range(len(by_size)), key=lambda turn: (0.5 + turn * _GOLDEN_RATIO) % 1)
-    return [sample for _, sample in sorted(zip(places, by_size, strict=True), key=lambda pair: pair[0])]
+    even = [sample for _, sample in sorted(zip(places, by_size, strict=True), key=lambda pair: pair[0])]
+    # Left so even, every small batch would hold a long request, which in real traffic only some do.
+    stretches, chance = (even[at : at + _STRETCH] for at in range(0, len(even), _STRETCH)), Random(0)
+    return [sample for stretch in stretches for sample in chance.sample(stretch, len(stretch))]
 
 
 @dataclass

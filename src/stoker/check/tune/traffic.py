@@ -56,8 +56,10 @@ class Run:
         return sorted(self.latencies)[min(int(share * len(self.latencies)), len(self.latencies) - 1)]
 
 
-async def keep_busy(harness: Harness, requests: Sequence[Prepared], clients: int, seconds: float, least: int) -> Run:
-    """Sends the requests in turn, from the first, for `seconds` and at least `least` times. Stops at a failure.
+async def keep_busy(
+    harness: Harness, requests: Sequence[Prepared], clients: int, seconds: float, least: int, first: int = 0
+) -> Run:
+    """Sends the requests in turn, from the `first`, for `seconds` and at least `least` times. Stops at a failure.
 
     The time runs until the last answer, so that no work is done but not counted.
     """
@@ -67,7 +69,7 @@ async def keep_busy(harness: Harness, requests: Sequence[Prepared], clients: int
         for number in numbers:
             if run.failed or (number >= least and monotonic() - began >= seconds):
                 return
-            index = number % len(requests)
+            index = (first + number) % len(requests)
             run.add(index, await harness.ask(requests[index]))
 
     await asyncio.gather(*(client() for _ in range(clients)))

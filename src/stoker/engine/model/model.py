@@ -34,6 +34,7 @@ from stoker.engine.workers.gpu_placement import GpuPlacement
 from stoker.engine.workers.pool import Pool
 from stoker.engine.workers.state import State
 from stoker.engine.workers.worker import Batch, Worker
+from stoker.policy.batch_learning import BatchLearner
 from stoker.wire.reports import BatchFailed, Notice, ThreadFailed
 
 _INCIDENTS_SHOWN = 5
@@ -83,6 +84,10 @@ class Model:
     @property
     def spec(self) -> ModelSpec:
         return self.files.spec
+
+    @property
+    def learner(self) -> BatchLearner | None:
+        return self._dispatcher.learner
 
     def begin(self) -> None:
         """Starts the workers, unless they start on demand."""
