@@ -25,6 +25,7 @@ from benchmarks.groups import (
     sharing,
     soak,
     startup,
+    tensors,
     tuning,
 )
 from benchmarks.lab import Case, Cases, Lab
@@ -35,6 +36,7 @@ GROUPS: dict[str, Callable[[Lab], Cases]] = {
     "echo": echo.run,
     "bodies": bodies.run,
     "grpc": grpc_echo.run,
+    "tensors": tensors.run,
     "distilbert": defaults.run,
     "mixed": batches.run_mixed,
     "mixed-best": batches.run_mixed_best,
@@ -120,7 +122,7 @@ def main() -> int:
     args = _arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     groups = [group for group in GROUPS if group in (args.groups or DEFAULT_GROUPS)]
-    needed_by = dict.fromkeys(peers.REQUIREMENTS, WITH_PEERS) | {"infinity": {"embeddings"}}
+    needed_by = dict.fromkeys(peers.REQUIREMENTS, WITH_PEERS) | {"infinity": {"embeddings"}, "pytriton": {"tensors"}}
     servers = [name for name in args.only if name not in needed_by or needed_by[name].intersection(groups)]
     lab = Lab(servers, args.seconds, args.rounds, args.jvm_warm_up, args.soak_requests)
     failed = False

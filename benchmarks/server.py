@@ -64,7 +64,7 @@ class Server:
 
     def judge(self, request: Request, status: int, body: bytes) -> None:
         with suppress(ValueError, LookupError, TypeError):
-            if status == 200 and request.is_right(json.loads(body)):
+            if status == 200 and request.is_right(request.read(body)):
                 return
         raise self.error(f"{request.path} gave a wrong answer, {status} {body[:300]!r}")
 

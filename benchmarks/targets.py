@@ -35,7 +35,7 @@ class Target:
 
 
 TARGETS = (
-    Target("echo", "stoker", "at least", 2, "mosec"),
+    Target("echo", "stoker", "at least", 3.5, "mosec"),
     Target("echo", "stoker", "at least", 10, "torchserve"),
     Target("echo", "stoker-torchserve", "at least", 6, "torchserve"),
     Target("echo", "stoker, typed", "at least", 0.8, "stoker"),
@@ -43,6 +43,7 @@ TARGETS = (
     Target("binary", "stoker", "at least", 1, "mosec"),
     Target("binary", "stoker", "at least", 3, "torchserve"),
     Target("multipart", "stoker", "at least", 3, "torchserve"),
+    Target("tensor", "stoker", "at least", 1, "pytriton"),
     Target("grpc", "stoker", "at least", 1.5, "torchserve"),
     Target("distilbert", "stoker", "at least", 3, "torchserve"),
     Target("distilbert", "stoker", "at least", 0.9, "bare loop"),

@@ -49,10 +49,11 @@ class Model:
 class Request:
     model: str
     body: bytes
-    is_right: Callable[[Any], bool]  # given the reply's JSON
+    is_right: Callable[[Any], bool]  # given the reply, as `read` gives it
     content_type: str = "application/json"
-    headers: Mapping[str, str] = field(default_factory=dict)  # wrk does not send them
+    headers: Mapping[str, str] = field(default_factory=dict)
     route: str = ""  # in place of the model's own
+    read: Callable[[bytes], Any] = json.loads
 
     @property
     def path(self) -> str:
