@@ -178,6 +178,18 @@ def test_versions_stand_side_by_side_and_the_try_box_starts_on_the_default(serve
     assert server.management.delete("/models/twin/1.0").ok
 
 
+def test_a_rollout_is_shown_while_it_runs_and_its_rollback_is_explained(server, page):
+    assert server.load("rolled", SLEEPER).ok
+    assert server.load("rolled", RAISER, version="2.0", file="rolled2.mar").ok
+    assert server.management.post("/models/rolled/2.0/rollout", params={"canary": 50}).ok
+    page.wait("#rollouts", r"Rollout of rolled 2\.0\s+running, 50 % of requests.*1\.0 old 0 0.*2\.0 new 0 0")
+    with traffic(server, "rolled"):
+        page.wait("#rollouts", r"rolled back.*1\.0 old [1-9]\d* 0 .*2\.0 new (\d+) \1 \(100 %\)")
+    page.one("#rollouts a").click()
+    page.wait("details[open]", "rollback.*Cause.*Error0")
+    assert server.management.delete("/models/rolled/2.0").ok
+
+
 def test_a_typed_model_starts_on_its_example_and_its_time_is_shown_by_stage(server, page):
     source = """
     import time

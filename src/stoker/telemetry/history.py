@@ -147,8 +147,12 @@ class History:
             if missed > length and interval.seconds:
                 self._points[span].append(interval.point(at - max(seconds, missed)))
                 interval = self._open[span] = _Interval()
-            interval.follows_gap |= missed > length
-            interval.absorb(step)
+            follows_gap = interval.follows_gap or missed > length
+            if interval.seconds or seconds <= length - STEP_SECONDS / 2:
+                interval.absorb(step)
+            else:  # the step is a point by itself, so its sketches need no copying
+                interval = step
+            interval.follows_gap = follows_gap
             if interval.seconds > length - STEP_SECONDS / 2:
                 self._points[span].append(interval.point(at))
                 self._open[span] = _Interval()
@@ -187,8 +191,12 @@ class History:
         errors = sum(self._tally.statuses[5:])
         step.seconds, step.memory, step.server_errors = seconds, memory, errors - self._server_errors
         self._server_errors = errors
+        versions = Counter(name for name, _ in step.traffic)
         for (name, _), traffic in list(step.traffic.items()):
-            step.traffic[(name,)].merge(traffic)
+            if versions[name] == 1:
+                step.traffic[(name,)] = traffic
+            else:
+                step.traffic[(name,)].merge(traffic)
             step.traffic[()].merge(traffic)
         for name, batches, calls in self._new_batches():
             for subject in ((), (name,)):

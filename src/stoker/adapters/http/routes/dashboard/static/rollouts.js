@@ -10,8 +10,8 @@ const milliseconds = (value) => (value === null ? "–" : duration(value / 1000)
 const FIGURES = [
   ["Requests", (side) => String(side.requests)],
   ["Errors", (side) => (side.errors ? `${side.errors} (${percent(side.errors, side.requests)})` : "0")],
-  ["p50", (side) => milliseconds(side.p50Ms)],
-  ["p99", (side) => milliseconds(side.p99Ms)],
+  ["Handler p50", (side) => milliseconds(side.p50Ms)],
+  ["Handler p99", (side) => milliseconds(side.p99Ms)],
   ["Memory growth", (side) => (side.memoryGrowth > 0 ? size(side.memoryGrowth) : "–")],
 ];
 
@@ -38,6 +38,7 @@ function card(rollout) {
     html("h2", { class: "name" }, `Rollout of ${rollout.modelName} ${rollout.version}`),
     state,
     html("p", {}, `${rollout.message} `, ...(rollout.incident ? [linkTo(rollout.incident, `Incident ${rollout.incident}`)] : [])),
+    ...(rollout.comparison ? [html("p", {}, `${rollout.comparison.different} of ${rollout.comparison.compared} answers differ.`)] : []),
     ...(rollout.comparison?.differences ?? []).map((text) => html("p", { class: "quiet" }, text)),
   );
   return html("div", { class: "card rollout" }, story, html("table", {}, html("thead", {}, headings), sides));
