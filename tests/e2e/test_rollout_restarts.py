@@ -41,13 +41,18 @@ def test_stoker_serve_keeps_a_rollout_its_outcome_and_the_previous_default(serve
     assert reach(server, "m", "running")["percent"] == 25
     with Load(server, "m"):
         assert outcome(server, "m")["state"] == "promoted"
+    assert server.management.delete("/models/m/1.0").ok
 
     for targets in ("store/m.mar", "store"):
         restart(targets)
         assert serving(server, "m") == "2.0"  # the first request too, which comes while the archives are read
+        server.wait_healthy()
     wait_for(lambda: "Model m has the versions 1.0, 2.0. The default is 2.0." in server.console, "the start to say so")
+    for version in ("1.0", "2.0"):
+        assert server.management.put(f"/models/m/{version}/set-default").ok
+    restart("store")
     server.wait_healthy()
-    assert server.management.post("/models/m/rollback").ok
+    assert "Version 1.0 is the default again" in server.management.post("/models/m/rollback").text
     assert server.management.put("/models/m/2.0/set-default").ok
 
     (server.store / "m_2.0.mar").write_bytes(b"damaged")

@@ -17,7 +17,8 @@ STREAM = 'send_intermediate_predict_response(["a"], context.request_ids, "", 200
 @pytest.fixture(scope="module")
 def shared():
     with Stoker() as server:
-        server.serve("--set", "enable_model_api=true", "--set", "model_store=store", "--set", "access_log=false")
+        settings = ("enable_model_api=true", "model_store=store", "access_log=false", "exit_on_failure=true")
+        server.serve(*(word for setting in settings for word in ("--set", setting)))
         yield server
 
 
@@ -122,12 +123,17 @@ def test_an_equal_version_that_waits_for_its_batches_is_promoted(server):
     assert {status for _, status in load.replies} == {200}
 
 
-def test_a_version_that_cannot_load_is_rolled_back_and_leaves_the_server_ready(server):
-    versions(server, "unloadable", load="import a_missing_package", workers=0)
+def test_a_version_that_cannot_load_is_rolled_back_and_can_be_tried_again(server):
+    mended = server.root / "mended"
+    versions(server, "unloadable", load=f"if not os.path.exists({str(mended)!r}): import a_missing_package", workers=0)
     start(server, "unloadable/2.0", canary=50)
     assert "a_missing_package" in rollback_incident(server, outcome(server, "unloadable"))["cause"]
     assert server.describe("unloadable/2.0")["state"] == "no_workers"
     assert server.inference.get("/ready").ok
+
+    mended.touch()
+    start(server, "unloadable/2.0", canary=50)
+    assert reach(server, "unloadable", "running", "rolled_back")["state"] == "running"
 
 
 def test_waiting_requests_go_back_to_the_old_version_when_a_rollout_is_cancelled(server):
@@ -167,6 +173,7 @@ def test_without_traffic_it_waits_and_an_operator_can_end_it(server):
     assert "has had no rollout" in run(server.root, "rollout", "quiet").stderr
     assert run(server.root, "rollout", "quiet/2.0", "--canary", 50, "--step-seconds", 0, "--no-wait").returncode == 0
     wait_for(lambda: "answered 0 of the 50" in reach(server, "quiet", "running")["message"], "it to say why it waits")
+    assert "quiet 2.0: Rollout at 50 %. Waiting for requests" in run(server.root, "status").stdout
     assert {serving(server, "quiet/1.0") for _ in range(20)} == {"1.0"}
     assert server.management.post("/models/quiet/2.0/rollout?canary=5").status_code == 409
 

@@ -97,6 +97,12 @@ def test_a_handler_gets_the_request_and_its_own_share_of_the_machine(machine):
     assert reply.json()["key"] is False
 
 
+def test_a_reply_names_its_version_and_a_rollout_is_refused(machine):
+    assert predict("probe", headers=KEY).headers["x-model-version"] == "1.0"
+    for words in (["rollout", "probe/2.0", "--canary", "10"], ["rollback", "probe"]):
+        assert "That is not offered for models that run on Ray" in machine.stoker(*words, status=1)
+
+
 @pytest.mark.parametrize(
     ("path", "options", "fields"),
     [

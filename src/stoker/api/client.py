@@ -98,6 +98,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     queued: int | None = None
     notices: list[str] = []
     notice_topics: list[str] = []
+    rollout: RolloutStatus | None = None
 
 
 class Client:

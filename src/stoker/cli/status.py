@@ -11,6 +11,7 @@ from typing import Any
 from stoker.api.client import Client, Model, RequestFailed, Worker, _model
 from stoker.cli.connecting import HERE, Where, connect
 from stoker.domain.incident import Incident
+from stoker.domain.rollout import RolloutStatus
 from stoker.policy.incident_text import as_json, harmless, headline
 from stoker.policy.memory_text import megabytes
 from stoker.telemetry.terminal import GREEN, RED, YELLOW, print_table
@@ -58,7 +59,8 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
         _print_workers(models)
     for each in models:
         learnt = [each.batching_note] if model and each.batching_note else []
-        for notice in [*_troubles(figures.get((each.name, each.version), {})), *each.notices, *learnt]:
+        troubles = _troubles(figures.get((each.name, each.version), {}))
+        for notice in [*_rollout(each.rollout), *troubles, *each.notices, *learnt]:
             print(harmless(f"\n{f'{each.name} {each.version}'.strip()}: {notice}"))
     version = (model or "").partition("/")[2]
     incidents = [incident for incident in incidents if version in ("", incident["version"])]
@@ -105,6 +107,12 @@ def _traffic(minute: dict[str, Any] | None) -> list[str | None]:
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{round(value, 3):.3g}"
+
+
+def _rollout(status: RolloutStatus | None) -> list[str]:
+    if not status or status.is_over:
+        return []
+    return [f"{'Shadow' if status.shadow else f'Rollout at {status.percent:g} %'}. {status.message}"]
 
 
 def _incidents(client: Client, model: str | None) -> list[Incident]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from stoker.config.startup import from_snapshot
 from stoker.domain.errors import ConfigError, NotSaved
-from stoker.domain.spec import ChosenVersions, SavedModel
+from stoker.domain.spec import ChosenVersions, Registration, SavedModel
 from stoker.store.snapshots import snapshot_entry
 from stoker.store.urls import shown
 from stoker.system.files import atomic_write, sync_folder
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _FILE = "versions.json"
+_ROLES = ("defaultVersion", "previousDefault", "rollout")
 
 
 class ChosenVersionsFile:
@@ -31,6 +32,8 @@ class ChosenVersionsFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / _FILE
         self._written: dict[str, Any] = {}
+        # By name and version. One that is unregistered stays here, since the next start will name it again.
+        self._named: dict[str, dict[str, Registration]] = {}
 
     def read(self) -> dict[str, ChosenVersions]:
         """Raises ConfigError if the file is damaged, since another version would then answer in the default's place."""
@@ -43,7 +46,12 @@ class ChosenVersionsFile:
 
     def write(self, kind: str, models: Mapping[str, tuple[SavedModel, ...]]) -> None:
         """Blocks until it is on the disk. Raises NotSaved if it is not, and a restart would restore an older choice."""
-        chosen = {name: _record(versions) for name, versions in models.items() if _is_worth_keeping(versions)}
+        for name, versions in models.items():
+            for model in filter(_is_named, versions):
+                self._named.setdefault(name, {})[model.version] = model.registration
+        # A model that the start did not name is gone after a restart, with all its versions.
+        kept = (name for name in self._named if any(model.is_chosen for model in models.get(name, ())))
+        chosen = {name: _record(models[name], self._named[name]) for name in kept}
         # Once every archive has been read, a choice that was not restored has been dropped.
         dropped = self._written.keys() | (models.keys() if kind == "startup" else ())
         if chosen == self._written and kind != "startup":
@@ -73,21 +81,15 @@ class ChosenVersionsFile:
 
 
 def _is_named(model: SavedModel) -> bool:
-    return model.registration.at_startup and not model.registration.is_restored
+    return bool(model.version) and model.registration.at_startup and not model.registration.is_restored
 
 
-def _is_worth_keeping(versions: tuple[SavedModel, ...]) -> bool:
-    """A model that the start did not name is gone after a restart, with all its versions."""
-    return any(model.is_chosen for model in versions) and any(map(_is_named, versions))
-
-
-def _record(versions: tuple[SavedModel, ...]) -> dict[str, Any]:
-    record = {}
+def _record(versions: tuple[SavedModel, ...], named: Mapping[str, Registration]) -> dict[str, Any]:
+    record = {version: {"namedAs": shown(w.url), "namedAsDefault": w.make_default} for version, w in named.items()}
     for model in versions:
-        wish, entry = model.registration, snapshot_entry(model)
-        if _is_named(model) and model.version:
-            roles = {key: entry[key] for key in ("defaultVersion", "previousDefault", "rollout") if key in entry}
-            record[model.version] = {**roles, "namedAs": shown(wish.url), "namedAsDefault": wish.make_default}
+        entry = snapshot_entry(model)
+        if model.version in named:
+            record[model.version] |= {key: entry[key] for key in _ROLES if key in entry}
         elif model.is_default or model.was_default or model.rollout:
             record[model.version] = entry
     return record

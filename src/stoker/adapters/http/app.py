@@ -174,11 +174,7 @@ class App:
         if connection.transport.is_closing():
             raise ClientLeft
         call = self._reader.call(exchange.id, target, place.query, exchange.fields, exchange.headers, inputs)
-        try:
-            answer = self._engine.predict(call)
-        except StokerError:
-            exchange.model_version = call.served_by
-            raise
+        answer = self._engine.predict(call)
         connection.on_departure = answer.cancel
         answer.add_done_callback(functools.partial(self._answer, exchange, call))
 

@@ -72,8 +72,8 @@ class Restorer:
         present = self._present(name)
         if not present or self._is_overruled(name, choice):
             return
-        if present.keys() == choice.named.keys():  # else the operator has asked for something else this time
-            self._opener.open_more(choice.added)
+        if present.keys() >= choice.named.keys():  # else the operator has asked for something else this time
+            self._opener.open_more([wish for wish in choice.added if wish.version not in present])
             present = self._present(name)
         if not (default := present.get(choice.default)):
             text = "Version %s of %s was the default, but this start names other versions. That choice is dropped."

@@ -43,7 +43,7 @@ class Rollout:
         self.front: Canary | Shadow | None = None  # it takes the calls that name no version, once both have loaded
         self.outcome: RolloutStatus | None = None
         self._services, self._clock, self._owner = services, services.clock, owner
-        self._has_workers = False
+        self._loads_count_from: float | None = None  # None until the new version has been given its workers
         self._started_at = time.time()
         self._steps = [Step(plan.percent, self._clock())]
         self._sides: tuple[Side, Side] | None = None
@@ -58,10 +58,11 @@ class Rollout:
         if not (old and new):
             self._message = f"Waiting for version {(self.new if old else self.old).version} to load."
             return
-        if not self._has_workers:
-            self._has_workers = True
+        if self._loads_count_from is None:
+            # A version without workers may still carry the failure that ended its last rollout.
+            self._loads_count_from = 0.0 if new.pool.wanted else self._started_at
             self._owner.give_workers(self)
-        if self._has_failed_to_load(old, new):
+        if self._has_failed_to_load(old, new, self._loads_count_from):
             return
         if self._sides:
             self._judge(*self._sides)
@@ -97,9 +98,10 @@ class Rollout:
             comparison=self.front.comparison() if isinstance(self.front, Shadow) else None,
         )
 
-    def _has_failed_to_load(self, old: Model, new: Model) -> bool:
-        failure = new.pool.loads.incident
-        if lack := next((each for each in (failure, old.pool.loads.incident) if each and _is_lack_of_room(each)), None):
+    def _has_failed_to_load(self, old: Model, new: Model, since: float) -> bool:
+        latest = (model.pool.loads.incident for model in (new, old))
+        failure, olds = (each if each and each.last_seen >= since else None for each in latest)
+        if lack := next((each for each in (failure, olds) if each and _is_lack_of_room(each)), None):
             self._fail("room", _NO_ROOM, lack)
         elif failure and new.pool.state is ModelState.FAILED:
             self._fail("load", "It failed to load.", failure)

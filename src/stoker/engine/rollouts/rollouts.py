@@ -134,6 +134,8 @@ class Rollouts:
             least = most = plan.workers
         elif not plan.shadow:
             least, most = map(max, (least, most), _workers_of(rollout.old))
+            if rollout.old.model and rollout.new.model and not rollout.new.model.tuning.autoscale:
+                least = max(least, rollout.old.model.pool.wanted)  # what demand has made of the old version's
         if (least, most) != (before := _scale_of(rollout.new)):
             self._scaled[rollout.new.name] = before, (least, most)
             self._registry.scale(rollout.new, least, most)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Callable
 
 from stoker.domain.call import Call, Pieces, Reply
-from stoker.domain.errors import CallFailed, Failure, StokerError
+from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.incident import Incident
 from stoker.engine.clock import Clock
 from stoker.engine.model.model import Model
@@ -55,11 +55,7 @@ class Side:
         self, call: Call, on_piece: Callable[[bytes], None] | None = None, on_end: OnEnd | None = None
     ) -> asyncio.Future[Reply]:
         self.in_flight[call.id] = self._clock()
-        try:
-            answer = self.model.submit(call)
-        except StokerError as error:  # this version does not serve the call's route
-            answer = asyncio.get_running_loop().create_future()
-            answer.set_exception(error)
+        answer = self.model.submit(call)
         answer.add_done_callback(functools.partial(self._answered, call.id, on_piece, on_end))
         return answer
 
