@@ -20,7 +20,7 @@ from stoker.adapters.sizes import check_size
 from stoker.adapters.tokens import Keys
 from stoker.adapters.version_header import version_header
 from stoker.domain.call import SMALL_BODY, Call, Reply
-from stoker.domain.errors import BadRequest, StokerError
+from stoker.domain.errors import BadRequest
 from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
 
@@ -58,13 +58,9 @@ _versions: ContextVar[dict[str, None]] = ContextVar("versions")
 def submit_call(engine: Engine, call: Call) -> asyncio.Future[Reply]:
     """Also notes the version, for the RPC's trailing metadata."""
     versions = _versions.get()
-    try:
-        if engine.limits.own:
-            check_size(call.inputs, engine.limits.of(call.model, call.version))
-        answer = engine.predict(call)
-    except StokerError:
-        versions[call.served_by] = None
-        raise
+    if engine.limits.own:
+        check_size(call.inputs, engine.limits.of(call.model, call.version))
+    answer = engine.predict(call)
     if answer.done():  # whoever awaits it goes on before any callback runs
         versions[call.served_by] = None
     else:
