@@ -44,7 +44,8 @@ def each_once(server: Server, request: Request, bodies: Sequence[bytes], connect
     for file, body in zip(files, bodies, strict=True):
         file.write_bytes(body)
     load = _wrk(server, request, "wrk_each.lua", PATIENCE, connections, [request.content_type, *files])
-    if load.refused or load.broken or load.requests != len(bodies):
+    # A server may close a connection that has nothing left to send, which wrk counts as broken.
+    if load.refused or load.requests != len(bodies):
         raise server.error(f"of {len(bodies)} requests, {load.requests} were answered and {load.refused} refused")
     server.check(request)
     return load
