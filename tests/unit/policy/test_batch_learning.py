@@ -5,9 +5,12 @@ from dataclasses import replace
 from statistics import mean
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from stoker.domain.spec import Tuning
 from stoker.policy import batch_learning
+from stoker.policy.batch_choice import choose
 from stoker.policy.batch_learning import BatchLearner, may_learn
 from support.batch_simulation import simulate, text_size
 
@@ -105,8 +108,8 @@ def test_distilbert_serves_more_than_with_no_batches_at_all():
     [
         (distilbert, fixed, (15, 16)),
         (fixed, distilbert, (5, 9)),
-        (distilbert, lambda *given: distilbert(*given) * 3, (5, 9)),
-        (distilbert, lambda *given: distilbert(*given) / 3, (5, 9)),
+        (distilbert, lambda *batch: distilbert(*batch) * 3, (5, 9)),
+        (distilbert, lambda *batch: distilbert(*batch) / 3, (5, 9)),
     ],
     ids=["padding becomes free", "padding begins to cost", "slower", "faster"],
 )
@@ -148,6 +151,17 @@ def test_learning_takes_place_at_most_once_a_second_however_many_batches_run(mon
         learner.record([text_size(chance) for _ in range(16)], chance.uniform(0.1, 1), now=millisecond / 1000)
     assert len(fits) <= 3
     assert max(fits) <= 64
+
+
+@settings(deadline=None, max_examples=40)
+@given(st.lists(st.tuples(st.lists(st.integers(0, 2**31), min_size=1, max_size=8), st.floats(0, 1e5)), min_size=6))
+def test_no_timings_are_too_odd_to_learn_from(batches):
+    learner = BatchLearner(8)
+    for second, (sizes, seconds) in enumerate(batches * 3):
+        learner.record(sizes, seconds, now=second)
+    assert all(0 <= each < float("inf") for each in learner.cost)
+    assert choose(learner.cost, sizes, len(sizes), 8)[0] == 0
+    assert "nan" not in learner.summary()
 
 
 def test_the_summary_says_what_was_learnt():

@@ -198,8 +198,6 @@ class Model:
         if self.on_batch:
             self.on_batch(batch, seconds)
         self._observer.batch_served(self._name, request_ids, seconds, now - batch.sent_at)
-        if self._dispatcher.learner:
-            self._dispatcher.learn_from(batch.jobs, seconds)
         self._recycler.after_batch(worker, seconds)
         if self._gpu_recycler:
             self._gpu_recycler.after_batch(worker)
@@ -207,6 +205,8 @@ class Model:
             self.not_read(unfinished)
             self._dispatcher.carry_on(worker, unfinished)
         self._dispatcher.pump()
+        if self._dispatcher.learner:  # last, so that the worker does not wait for a fit
+            self._dispatcher.learn_from(batch.jobs, seconds)
 
     def batch_failed(self, worker: Worker, batch: Batch, report: BatchFailed) -> None:
         self._failures.batch_failed(worker, batch, report)
