@@ -47,13 +47,10 @@ def run(lab: Lab) -> Cases:
     bodies = [_body(text) for text in texts.mixed(REQUESTS)]
     with ExitStack() as stack:
         servers = {}
-        for name, setup in setups.items():
-            servers[name] = lab.start(setup)
-            stack.callback(servers[name].stop)
-        for server in servers.values():
-            server.wait_for_answer(request)
-        if ours := servers.get("stoker"):
-            ours.wait_until(partial(ours.is_loaded, NAME), "all workers")
+        for name, setup in setups.items():  # one by one, as their threads would spin against each other
+            server = servers[name] = stack.enter_context(lab.running(setup, request))
+            if name == "stoker":
+                server.wait_until(partial(server.is_loaded, NAME), "all workers")
         errors = {name: [_largest_error(server, samples, expected)] for name, server in servers.items()}
 
         def rate(server: Server) -> float:
