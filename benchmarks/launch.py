@@ -61,7 +61,7 @@ def command(setup: Setup, folder: Path, ports: Ports) -> list[str]:
     """Writes what the server needs into `folder`, in which the command is to be run."""
     programs = _bin_folder(setup.server)
     if setup.server == "infinity":
-        address = ["--host", "127.0.0.1", "--port", str(ports.inference)]
+        address = ["--host", "127.0.0.1", "--port", str(ports.inference), "--url-prefix", "/v1"]
         # It converts models into the Hub's cache, so it is given one of its own.
         return ["env", f"HF_HUB_CACHE={folder}", str(programs / "infinity_emb"), "v2", *address, *setup.arguments]
     if setup.server in ("mosec", "litserve", "ray", "pytriton"):
