@@ -68,7 +68,9 @@ def run(lab: Lab) -> Cases:
 
 
 def _infinity(engine: str, folder: str) -> Setup:
-    return Setup("infinity", [], arguments=["--model-id", folder, "--served-model-name", NAME, "--engine", engine])
+    # On ONNX Runtime it would take the first token's vector, and this model's is the mean.
+    model = ["--pooling-method", "mean", "--model-id", folder, "--served-model-name", NAME]
+    return Setup("infinity", [], arguments=[*model, "--engine", engine])
 
 
 def _with_export(folder: str, export: str, target: Path) -> str:
