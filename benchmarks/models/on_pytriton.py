@@ -1,7 +1,9 @@
 """Serves double.py with Triton's Python backend."""
 # mypy: disable-error-code="import-not-found"
 
+import os
 import sys
+import sysconfig
 from typing import Any
 
 import numpy
@@ -15,6 +17,9 @@ def infer(requests: list[Any]) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    # Triton would otherwise pair an older libpython of its own with this Python's standard library.
+    if sysconfig.get_config_var("Py_ENABLE_SHARED"):
+        os.environ["LD_PRELOAD"] = os.path.join(*sysconfig.get_config_vars("LIBDIR", "LDLIBRARY"))
     config = TritonConfig(http_address="127.0.0.1", http_port=int(sys.argv[-1]), allow_grpc=False, allow_metrics=False)
     with Triton(config=config) as triton:
         triton.bind(
