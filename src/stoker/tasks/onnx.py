@@ -13,6 +13,7 @@ from stoker import Array, Reject
 from stoker.tasks.source import Source, with_types
 from stoker.worker.apis.typed.entry import Unservable
 
+_SHAPES_DO_NOT_FIT = re.compile(r"broadcast|cannot be reshaped|dimension mismatch|invalid expand shape", re.I)
 _DTYPES = {
     **{name: name for name in ("bool", "float16", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))},
     **{"float": "float32", "double": "float64", "string": "object"},
@@ -36,8 +37,11 @@ class Onnx:
         except errors.InvalidArgument as error:  # such as an index beyond a table
             reason = str(error).rpartition("Status Message: ")[2].rpartition("INVALID_ARGUMENT : ")[2]
             raise Reject(f"The model cannot take this input: {reason.strip()}", 422) from None
-        except (errors.Fail, errors.RuntimeException):
+        except (errors.Fail, errors.RuntimeException) as error:
             self._blame_shapes(inputs)
+            if _SHAPES_DO_NOT_FIT.search(str(error)):  # such as more tokens than the model has positions
+                shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+                raise Reject(f"The model cannot take inputs of these shapes: {shapes}.", 422) from None
             raise
         return {output.name: result for output, result in zip(self._session.get_outputs(), results, strict=True)}
 
