@@ -45,7 +45,8 @@ def run_mixed_best(lab: Lab) -> Cases:
         contenders = {name: stack.enter_context(_at_its_best(lab, name, tried)) for name in lab.among(*PEERS)}
         for name in lab.among("stoker"):
             contenders[name] = stack.enter_context(_sentiment(lab, name, LEARNING))
-        rates, p99s = _in_turns(lab, contenders, distilbert.mixed_bodies, _requests(lab), _fewer_rounds(lab))
+        count = _requests(lab) + CONNECTIONS  # the rates are closer here
+        rates, p99s = _in_turns(lab, contenders, distilbert.mixed_bodies, count, _fewer_rounds(lab))
     title = "DistilBERT, mixed lengths, each peer's best batch size"
     yield "mixed_best", Case(title, "requests/s", rates)
     yield "mixed_best_p99", Case(f"{title}, p99", "ms", p99s)
@@ -77,7 +78,7 @@ def run_alike(lab: Lab) -> Cases:
         distilbert_rates, _ = _in_turns(
             lab, one_length, lambda count, _: [distilbert.REVIEW.body] * count, _requests(lab), lab.rounds + 1
         )
-        fixed_rates, _ = _in_turns(lab, fixed_cost, distilbert.mixed_bodies, 12 * _requests(lab), _fewer_rounds(lab))
+        fixed_rates, _ = _in_turns(lab, fixed_cost, distilbert.mixed_bodies, 16 * _requests(lab), _fewer_rounds(lab))
     yield "one_length", Case(f"DistilBERT, one length, batch size {BATCH_SIZE}", "requests/s", distilbert_rates)
     yield "fixed_cost", Case("Mixed lengths, 20 ms for any batch", "requests/s", fixed_rates)
 
@@ -95,7 +96,7 @@ def _with_reference(lab: Lab, *peers: str) -> list[tuple[str, str, dict[str, Any
 
 
 def _requests(lab: Lab) -> int:
-    return CONNECTIONS * (lab.seconds + 1)
+    return CONNECTIONS * lab.seconds
 
 
 def _fewer_rounds(lab: Lab) -> int:
