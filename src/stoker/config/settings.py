@@ -172,7 +172,11 @@ class Settings:
     max_request_size: int = setting(6553500, SIZE, "The largest request body or gRPC message.")
     max_response_size: int = setting(6553500, SIZE, "The largest reply.")
     default_max_batch_delay: int | None = setting(
-        100, kinds.DELAY, "How long a batch waits to fill. With `auto`, an idle worker never waits.", stoker=None
+        100,
+        kinds.DELAY,
+        "How long a batch waits to fill. With `auto`, an idle worker never waits, and Stoker learns which requests"
+        " are cheapest to run together.",
+        stoker=None,
     )
     decode_input_request: bool = setting(True, BOOLEAN, "Give handlers JSON and text decoded, not as bytes.")
     ts_header_key_sequence_id: str = setting("ts_request_sequence_id", TEXT, "The header that names a sequence.")
