@@ -99,6 +99,16 @@ def test_outputs_equal_those_of_onnx_runtime(server, minilm):
     assert server.predict("linear", json={"x:0": [[1, 2, 3]]}).json() == {"y": ([[1, 2, 3]] @ WEIGHTS).tolist()}
 
 
+def test_the_models_own_names_and_shapes_are_its_schema(server):
+    assert server.inference.get("/v2/models/linear").json()["inputs"] == [
+        {"name": "x:0", "datatype": "FP32", "shape": [-1, 3]}
+    ]
+    tensor = {"name": "x:0", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}
+    [output] = server.inference.post("/v2/models/linear/infer", json={"inputs": [tensor]}).json()["outputs"]
+    assert (output["name"], output["shape"], output["data"]) == ("y", [1, 2], [16, 22])
+    assert '"monthly fee"' in server.inference.get("/openapi.json").text
+
+
 @pytest.mark.parametrize(
     ("model", "body", "named"),
     [

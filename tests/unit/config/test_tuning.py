@@ -124,3 +124,13 @@ def test_all_takes_the_stores_archives_and_folders(tmp_path):
 def test_stoker_serve_starts_a_worker_for_each_cpu_of_a_models_share_up_to_four(cpu_share, yaml, workers):
     settings, wish = Settings(profile=Profile.STOKER), Registration("m", at_startup=True)
     assert resolve_tuning(settings, wish, "m", "1.0", "h.py", yaml, 64, 0, cpu_share)[0].min_workers == workers
+
+
+def test_a_tasks_own_tuning_yields_to_whatever_the_operator_has_changed():
+    def sizes(*args, **options):
+        tuning, _ = resolve(*args, handler="stoker.tasks.embeddings", **options)
+        return tuning.batch_size, tuning.max_request_size
+
+    assert sizes() == (16, 32 << 20)
+    assert sizes({"batchSize": 2}, Settings(max_request_size=1000)) == (2, 1000)
+    assert sizes(settings=with_models(batchSize=3)) == (3, 32 << 20)
