@@ -112,3 +112,15 @@ def test_an_archive_from_the_hub_passes_its_check_with_no_hub_and_runs_its_code_
     fresh.write("sample.json", '{"text": "Hello"}')
     checked = fresh.run("stoker", "check", "remote.mar", "--trust-remote-code", "-i", "sample.json")
     assert checked.returncode == 0 and "LABEL_0" in checked.stdout, checked.stdout
+
+
+def test_a_server_with_only_a_missing_model_ends_with_the_fix(fresh):
+    hub = Hub()
+    fresh.env |= hub.variables(fresh.root / "cache")
+    try:
+        addresses = [f"{api}_address={getattr(fresh, api).url}" for api in ("inference", "management", "metrics")]
+        ended = fresh.run("stoker", "serve", "hf://acme/typo", *(f"--set={address}" for address in addresses))
+    finally:
+        hub.close()
+    assert ended.returncode == 1 and "typo cannot be served" in ended.stdout
+    assert ended.stdout.count("Check the name. If the model is private, set HF_TOKEN") == 1

@@ -35,6 +35,9 @@ _UNSHOWN_FACTS = (
     "timeout_setting",
     "url",
     "error",
+    "fix",
+    "typed_problem",
+    "typed_fix",
     "requirements",
     "install_py_dep_per_model",
     *FINDINGS,
@@ -60,6 +63,8 @@ def headline(incident: Incident) -> str:
     subject = f"{incident.model} {incident.version}".strip() or "The server"
     if not incident.model and incident.phase is Phase.IDLE:
         what = "was killed"
+    if "fix" in incident.evidence.facts:  # a model with no code, which has no archive to unpack
+        what = "cannot be served"
     if "thread" in incident.evidence.facts:
         what = "lost a thread"
     return f"{subject} {what} (incident {incident.id}, {incident.kind.value}{times})"
