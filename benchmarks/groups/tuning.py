@@ -23,7 +23,7 @@ from stoker.config.load import load_settings
 from stoker.config.settings import Profile
 from stoker.policy.tuning.space import Goal, Probe, Purpose, Setting
 
-SAMPLES, MOST_WORKERS, MOST_BATCH_SIZE = 256, 2 * CORES, 64
+SAMPLES, MOST_WORKERS, MOST_BATCH_SIZE = 256, 2 * CORES, 32
 PICKED, BEST = "stoker tune", "full grid"
 
 _DOWNLOAD = f"""
@@ -93,9 +93,10 @@ async def _grid(model: Path, inputs: Path, picked: Probe, rounds: int) -> Grid:
         rates = {probe: await rate(probe) for probe in probes}
         seconds = time.monotonic() - began
         # The best of many measurements is partly luck, so the two are measured afresh, in turns.
-        contenders, rematch = {PICKED: picked, BEST: max(rates, key=rates.__getitem__)}, {PICKED: [], BEST: []}
+        best = max(rates, key=rates.__getitem__)
+        rematch: dict[Probe, list[float]] = {picked: [], best: []}
         for number in range(rounds):
-            for name in list(contenders)[:: -1 if number % 2 else 1]:
+            for probe in list(rematch)[:: -1 if number % 2 else 1]:
                 await bench.unload()
-                rematch[name].append(await rate(contenders[name]))
-    return Grid(rates, seconds, rematch)
+                rematch[probe].append(await rate(probe))
+    return Grid(rates, seconds, {PICKED: rematch[picked], BEST: rematch[best]})

@@ -55,7 +55,7 @@ class Surface:
         limits = [workers * size / seconds, self.cpus * size / (on_cpu * slowed), self.front]
         rate = min([*limits, size / on_device] if on_device else limits)
         memory = workers * (self.worker_bytes + size * (self.worker_bytes >> 6))
-        return Result(rate, clients / rate, 1.3 * clients / rate, memory)
+        return Result(rate, clients / rate, 1.3 * clients / rate, memory, rate * on_cpu * slowed / size)
 
     def grid(self, goal: Goal):
         space = self.space()
@@ -86,7 +86,7 @@ def simulate(seed, limits):
     def noisy(probe):
         true = surface.measure(probe.setting, probe.clients)
         luck = random.gauss(1, 0.03 if probe.purpose is Purpose.SCOUT else 0.015)
-        return Result(true.rate * luck, true.p50 / luck, true.p99 / luck, true.memory)
+        return Result(true.rate * luck, true.p50 / luck, true.p99 / luck, true.memory, 0.95 * true.busy_cpus)
 
     present = Setting(min(4, surface.cpus), surface.cpus // min(4, surface.cpus), 1)
     winner, results = search(surface.space(), goal, noisy, present)

@@ -35,7 +35,7 @@ SECONDS = {Purpose.SCOUT: 1.0, Purpose.CONFIRM: 3.0}
 _ROUNDS = {Purpose.SCOUT: 2, Purpose.CONFIRM: 4}  # the least requests from each client
 _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 4  # however long they take
-_REFERENCE_SECONDS = 15.0
+_ENOUGH_SAMPLES = ((_FEWEST_SAMPLES, 15.0), (96, 2.0))  # so many, once so many seconds have passed
 _REPEAT_SECONDS = 0.5
 _WARM_UP_BATCH_SIZE = 4
 _LEARNING_BATCHES, _LEARNING_SECONDS = 40, 5.0
@@ -96,9 +96,9 @@ class Bench:
         """Answers as many samples as time allows. Gives the model, with its one worker. Raises StokerError."""
         chosen, outcomes = spread(samples)[:_MOST_SAMPLES], list[Outcome]()
         await self._load_or_explain(Setting(1, threads, 1))
-        deadline = monotonic() + _REFERENCE_SECONDS
+        began = monotonic()
         for sample in chosen:
-            if len(outcomes) >= _FEWEST_SAMPLES and monotonic() > deadline:
+            if any(len(outcomes) >= count and monotonic() - began > seconds for count, seconds in _ENOUGH_SAMPLES):
                 break
             outcomes.append(await self._answer_or_explain(sample))
         self.reference = Reference(chosen[: len(outcomes)], outcomes, tolerance)
@@ -143,10 +143,12 @@ class Bench:
         if is_new and (fault := await self._warm_up(setting, model)):
             return fault
         least = _ROUNDS[probe.purpose] * probe.clients
+        pids = [pid for worker in model.pool.workers for pid in worker.group.pids]
+        cpu_before = _cpu_seconds(pids)
         run = await keep_busy(self.harness, self._requests, probe.clients, SECONDS[probe.purpose], least)
-        memory = await asyncio.to_thread(_memory_of, [pid for each in model.pool.workers for pid in each.group.pids])
-        rate = len(run.latencies) / run.seconds
-        return await self._fault_in(run) or Result(rate, run.quantile(0.5), run.quantile(0.99), memory)
+        rate, busy_cpus = len(run.latencies) / run.seconds, (_cpu_seconds(pids) - cpu_before) / run.seconds
+        memory = await asyncio.to_thread(_memory_of, pids)
+        return await self._fault_in(run) or Result(rate, run.quantile(0.5), run.quantile(0.99), memory, busy_cpus)
 
     async def _warm_up(self, setting: Setting, model: Model) -> Result | None:
         """A worker's first batches are slow. And a short measurement must not be spent on learning what a batch costs,
@@ -157,10 +159,11 @@ class Bench:
                 learner.take_over(earlier)
             self._learners[setting[:2]] = learner
         clients, deadline, sent = size * setting.workers, monotonic() + _LEARNING_SECONDS, 0
+        seconds = SECONDS[Purpose.SCOUT] / 4
         sizes = [len(sample.content) for sample in self.reference.samples]
         while True:
-            run = await keep_busy(self.harness, self._requests, clients, 0, 2 * clients, sent)
-            sent += 2 * clients
+            run = await keep_busy(self.harness, self._requests, clients, seconds, 2 * clients, sent)
+            sent += len(run.latencies)
             if fault := await self._fault_in(run):
                 return fault
             is_learning = learner and not learner.groups_by_size and 0 < learner.batches_seen < _LEARNING_BATCHES
@@ -238,6 +241,14 @@ class Bench:
                 f"\n{explanation}"
             )
         return outcome
+
+
+def _cpu_seconds(pids: Sequence[int]) -> float:
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += sum(psutil.Process(pid).cpu_times()[:2])
+    return total
 
 
 def _memory_of(workers: Sequence[int]) -> int:

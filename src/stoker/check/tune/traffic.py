@@ -11,6 +11,7 @@ from stoker.check.harness import Harness
 from stoker.policy.differences import Answer
 from stoker.wire.orders import Header, Input
 
+_OVERTIME = 3
 _MOST_KEPT_BYTES = 256 << 20
 _MOST_KEPT_ANSWERS = 2000
 
@@ -59,15 +60,17 @@ class Run:
 async def keep_busy(
     harness: Harness, requests: Sequence[Prepared], clients: int, seconds: float, least: int, first: int = 0
 ) -> Run:
-    """Sends the requests in turn, from the `first`, for `seconds` and at least `least` times. Stops at a failure.
+    """Sends the requests in turn, from the `first`, for `seconds`. Stops at a failure.
 
+    It goes on for somewhat longer to reach the `least` number of requests, and each client always sends one.
     The time runs until the last answer, so that no work is done but not counted.
     """
     run, numbers, began = Run(), itertools.count(), monotonic()
 
     async def client() -> None:
         for number in numbers:
-            if run.failed or (number >= least and monotonic() - began >= seconds):
+            enough = seconds if number >= least else _OVERTIME * seconds
+            if run.failed or (number >= clients and monotonic() - began >= enough):
                 return
             index = (first + number) % len(requests)
             run.add(index, await harness.ask(requests[index]))

@@ -15,9 +15,10 @@ from stoker.policy.tuning.space import Goal, Probe, Purpose, Rejection, Result, 
 _FIRST_BATCH_SIZE = 4
 _NOISE = 1.04  # a smaller gain in a short measurement does not move the search
 _FLAT = 1.08  # between two batch sizes that are this close, no other is much better
-_CONTENDS = 1.08  # a setting this close to the best is measured again
+_CONTENDS = 1.1  # a setting this close to the best is measured again
 _TIE = 1.02  # among settings this close, the one that takes the least wins
 _FINALISTS = 3
+_SATURATED = 0.85  # of the CPUs. The front takes some, and workers idle at the end of a measurement.
 _NEAR_LIMIT = 1.15  # by how much a p99 may miss its estimate
 
 Results = Mapping[Probe, Result]
@@ -121,7 +122,7 @@ class _Search:
 
     def _more_workers(self, setting: Setting) -> Iterator[Setting]:
         more = [count for count in self._space.workers if count > setting.workers]
-        if more and not self._lacks_memory(setting):
+        if more and self._has_room_beside(setting):
             yield (moved := self._with_workers(setting, more[0]))
             if self._goal.p99 or self._goal.memory:  # more workers may need a smaller batch
                 yield self._best_batch(moved)
@@ -146,12 +147,15 @@ class _Search:
     def _with_workers(self, setting: Setting, workers: int) -> Setting:
         return Setting(workers, self._space.threads(workers)[-1], setting.batch_size)
 
-    def _lacks_memory(self, setting: Setting) -> bool:
-        return any(
-            result.rejection is Rejection.NO_ROOM or result.memory > (self._goal.memory or result.memory)
-            for probe, result in self._results.items()
-            if probe.setting == setting
-        )
+    def _has_room_beside(self, setting: Setting) -> bool:
+        """Whether memory is left for further workers, and CPU time under at least one batch size."""
+        alike = {probe: result for probe, result in self._results.items() if probe.setting[:2] == setting[:2]}
+        alike = {probe: result for probe, result in alike.items() if probe.purpose is Purpose.SCOUT}
+        own = [result for probe, result in alike.items() if probe.setting == setting]
+        if any(each.rejection is Rejection.NO_ROOM or each.memory > (self._goal.memory or each.memory) for each in own):
+            return False
+        cpus = self._space.cpus
+        return setting.workers < cpus or any(each.busy_cpus < cpus * _SATURATED for each in alike.values() if each.rate)
 
     def _beats(self, challenger: Setting, holder: Setting) -> bool:
         held, offered = self.score(holder), self.score(challenger)

@@ -47,6 +47,7 @@ class Result:
     p50: float = 0.0
     p99: float = 0.0
     memory: int = 0
+    busy_cpus: float = 0.0  # how many the workers kept busy
     rejection: Rejection | None = None
     reason: str = ""
 

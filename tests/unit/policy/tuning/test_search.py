@@ -1,5 +1,6 @@
 """The search of `stoker tune`, on made-up models."""
 
+from dataclasses import replace
 from statistics import mean, median
 
 import pytest
@@ -67,6 +68,12 @@ def test_a_batch_that_is_too_large_to_run_rules_out_only_larger_ones():
     fails = Result(rejection=Rejection.FAILS)
     winner, _ = search(SPACE, Goal(), lambda probe: fails if probe.setting.batch_size > 8 else larger_is_better(probe))
     assert winner.setting == Setting(4, 1, 8)
+
+
+@pytest.mark.parametrize("busy_cpus, most_workers", [(3.9, 4), (2, 8)])
+def test_more_workers_than_cpus_are_tried_only_while_cpus_idle(busy_cpus, most_workers):
+    _, results = search(SPACE, Goal(), lambda probe: replace(larger_is_better(probe), busy_cpus=busy_cpus))
+    assert max(probe.setting.workers for probe in results) == most_workers
 
 
 def test_where_nothing_matters_the_present_setting_stays():
