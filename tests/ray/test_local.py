@@ -20,6 +20,9 @@ KEY = {"Authorization": "Bearer a-long-enough-key"}
 WORDS = """
 import os
 
+def predict(text: str, times: int = 1) -> int:
+    return len(text) * times
+
 def v1_audio_transcriptions(file: bytes) -> str:
     return file.decode()
 
@@ -42,7 +45,8 @@ def machine(folder):
         (folder / "store/plain/handler.py").write_text(PROBE)
         scaling = "{max_ongoing_requests: 1, autoscaling_config: {min_replicas: 0, max_replicas: 1}}"
         (folder / "store/plain/model-config.yaml").write_text(f"jobQueueSize: 1\nray: {scaling}\n")
-        write_archive(folder / "store/c.mar", "words", source=WORDS, config={"ray": {"num_cpus": 0}})
+        words_config = {"ray": {"num_cpus": 0}, "maxRequestSize": 200_000}
+        write_archive(folder / "store/c.mar", "words", source=WORDS, config=words_config)
         (folder / "hold-loads").touch()
         with open(folder / "console.txt", "wb") as console, machine.entered():
             command = [tool("stoker"), "ray", "serve", "store", "--set", "max_request_size=100000"]
@@ -154,6 +158,20 @@ def test_the_routes_for_metadata(machine):
 def test_refusals_are_worded_as_on_one_machine(machine, method, path, options, status, kind):
     reply = call(method, path, **{"headers": KEY, **options})
     assert (reply.status_code, reply.json()["type"]) == (status, kind)
+
+
+def test_a_typed_handler_has_its_validation_its_own_limit_and_its_schema(machine):
+    def ask(path, body):
+        return call("POST", path, json=body, headers=KEY)
+
+    assert ask("/predictions/words", {"text": "a" * 150_000}).json() == 150_000
+    assert ask("/predictions/words", {"text": "a" * 200_000}).status_code == 413
+    assert ask("/predictions/words", {}).json()["fields"] == [{"name": "text", "message": "Field required"}]
+    assert ask("/v1/models/words:predict", {"instances": [{"text": "ab"}]}).json() == {"predictions": [2]}
+    document = call("GET", "/openapi.json", headers=KEY).json()
+    content = document["paths"]["/predictions/words"]["post"]["requestBody"]["content"]
+    assert content["application/json"]["example"] == {"text": "text"}
+    assert call("GET", "/docs").headers["content-type"].startswith("text/html")
 
 
 def test_openais_routes(machine):
