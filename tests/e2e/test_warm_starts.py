@@ -253,6 +253,15 @@ def test_a_warm_start_that_fails_is_followed_by_a_cold_one(server, load):
     assert server.describe("m")["incidents"] == []
 
 
+def test_a_warm_attempt_counts_among_the_three_after_which_a_model_has_failed(server, tmp_path):
+    failing = handler("import plain", load=f"open({str(tmp_path / 'loads')!r}, 'a').write('x')\nraise ValueError")
+    assert server.management.post("/models", params={"url": server.add("failing", failing), "initial_workers": 0}).ok
+    server.management.put("/models/failing", params={"min_worker": 1})
+    wait_for(lambda: server.describe("failing")["state"] == "failed", "the model to fail")
+    server.management.delete("/models/failing")
+    assert (tmp_path / "loads").read_text() == "xxx" and "is tried cold" in server.console
+
+
 def test_a_library_that_has_been_edited_is_imported_again(server, load):
     assert load(handler("import edited", "edited.VERSION"), workers=1) == [1]
     server.write("lib/edited.py", "VERSION = 22")

@@ -182,7 +182,11 @@ class Launcher:
             await _clear(group)
         await _clear(group)
         self._is_failing_cold = bool(plan.template)
-        loading, loaded = await self._start_cold(group, set_up, plan.order)
+        try:
+            loading, loaded = await self._start_cold(group, set_up, plan.order)
+        except LoadAborted as aborted:
+            aborted.attempts += bool(warm_failure)
+            raise
         self._is_failing_cold = False
         if warm_failure:
             self._warm.give_up(f"A warm start failed ({warm_failure}) where a cold one worked.")

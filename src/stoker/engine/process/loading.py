@@ -35,6 +35,7 @@ class LoadAborted(Exception):
 
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
+        self.attempts = 1  # how often the handler was loaded for it
 
 
 class _Answered(NamedTuple):

@@ -48,8 +48,8 @@ class LoadHistory:
         self._failures.clear()
         self.seconds, self.incident, self.has_failed = seconds, None, False
 
-    def failed(self, incident: Incident) -> None:
-        self._failures.append(retry.LoadFailure.of(incident, self._clock()))
+    def failed(self, incident: Incident, attempts: int = 1) -> None:
+        self._failures += [retry.LoadFailure.of(incident, self._clock())] * attempts
         del self._failures[1:-_FAILURES_KEPT]  # the first one says how long this has gone on
         self.incident = incident
         self.has_failed |= self.is_given_up

@@ -173,10 +173,10 @@ class Pool:
         """A worker has died for lack of memory, so there were too many."""
         self._sizing.note_kill(survivors=sum(not worker.is_stopping for worker in self.workers))
 
-    def count_as_failed_load(self, incident: Incident) -> None:
+    def count_as_failed_load(self, incident: Incident, attempts: int = 1) -> None:
         """Also for a worker that dies unasked right after loading, which would otherwise restart in a tight loop."""
         was_refusing = self._is_refusing_for_failure
-        self.loads.failed(incident)
+        self.loads.failed(incident, attempts)
         if self._is_refusing_for_failure and not was_refusing:
             spec, pause = self._files.spec, self.loads.seconds_until_next
             log.error("%s has failed (incident %s). It is tried again in %.0f s.", spec, incident.id, pause)
@@ -353,7 +353,7 @@ class Pool:
                 self._load_failed(worker, self._governor.fault_of_stop(worker, Phase.INITIALIZE, self._recorder))
             return False
         if isinstance(error, LoadAborted):
-            self._load_failed(worker, self._governor.with_memory_figures(error.fault, worker))
+            self._load_failed(worker, self._governor.with_memory_figures(error.fault, worker), error.attempts)
             return False
         loading.result()
         if worker.group.generation != self._files.generation and self.is_serving:
@@ -379,7 +379,7 @@ class Pool:
                 other.drain(reason)
         self.reconcile()
 
-    def _load_failed(self, worker: Worker, fault: Fault) -> None:
+    def _load_failed(self, worker: Worker, fault: Fault, attempts: int = 1) -> None:
         if self.admitter.can_get_more_room(worker, fault):
             worker.kill(StopReason(Cause.LOAD_FAILED))
             return
@@ -391,7 +391,7 @@ class Pool:
             # A repeat is not logged again in full, and whoever has just saved a file is waiting to hear.
             spec = self._files.spec
             log.warning("%s keeps its old workers, as a new one failed to load (incident %s)", spec, incident.id)
-        self.count_as_failed_load(incident)
+        self.count_as_failed_load(incident, attempts)
         self._answer_waiters(incident)
 
     async def _serve(self, worker: Worker) -> None:
