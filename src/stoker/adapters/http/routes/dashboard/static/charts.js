@@ -110,7 +110,8 @@ function topFor(chart, highest) {
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
-  return [1, 1.5, 2, 3, 4, 6, 8, 10].find((digit) => digit * power >= value && (power > 1 || digit !== 1.5)) * power;
+  const digits = power === 1 ? [1, 2, 4, 6, 8, 10] : [1, 2, 3, 4, 6, 8, 10]; // half of a small count stays whole
+  return digits.find((digit) => digit * power >= value) * power;
 }
 
 // The figures above the charts

@@ -97,6 +97,6 @@ function notes(model) {
 }
 
 function comings({ loads, evictions, coldWaits, coldWaitSeconds }) {
-  const waits = coldWaits ? `; ${plural(coldWaits, "request")} waited ${duration(coldWaitSeconds / coldWaits)} on average` : "";
+  const waits = coldWaits ? `; ${plural(coldWaits, "request")} waited ${duration(coldWaitSeconds / coldWaits)}${coldWaits > 1 ? " on average" : ""}` : "";
   return `${plural(loads, "load")} on demand, ${plural(evictions, "eviction")}${waits}.`;
 }

@@ -77,7 +77,9 @@ export class Plot {
           space: 72,
           incrs: TICK_SECONDS,
           grid: { show: false },
-          values: (_, ticks, index, space, step) => ticks.map((at) => clock(at, step < 60)),
+          // A label that the right edge would cut is left out.
+          values: (_, ticks, index, space, step) =>
+            ticks.map((at) => (((this.#view.end - at) / step) * space < (step < 60 ? 22 : 12) ? "" : clock(at, step < 60))),
         },
         {
           ...axis,
