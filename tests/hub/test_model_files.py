@@ -66,7 +66,9 @@ def server(minilm):
             joblib.dump(PETALS, server.root / "old.joblib")
         save_linear(server.root / "linear.onnx")
         assert server.run("stoker", "archive", "linear.onnx").returncode == 0
-        server.serve(*server.root.glob("*.joblib"), "linear.mar", f"minilm={minilm}")
+        server.serve(
+            *server.root.glob("*.joblib"), "linear.mar", f"minilm={minilm}", "--set=ts_open_inference_protocol=true"
+        )
         for name in ("churn", "petals", "spam", "linear", "minilm"):
             server.wait_ready(name)
         yield server
