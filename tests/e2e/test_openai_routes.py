@@ -371,6 +371,13 @@ def test_an_unknown_model(client, model):
         assert refused.value.code == "model_not_found"
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank"])
+def test_the_example_in_the_openapi_document_is_served(server, path):
+    operation = requests.get(f"{server.inference.url}/openapi.json").json()["paths"][path]["post"]
+    example = operation["requestBody"]["content"]["application/json"]["example"]
+    assert post(server, path, json={**example, "model": "m"}).status_code == 200
+
+
 def test_only_post_is_allowed(server):
     reply = requests.get(f"{server.inference.url}/v1/embeddings", headers=BEARER)
     assert (reply.status_code, reply.headers["allow"]) == (405, "OPTIONS, POST")

@@ -8,21 +8,16 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from stoker import __version__
+from stoker.adapters.http.routes import openai_schemas
 from stoker.adapters.http.routes.routing import DescribedRoute, RouteTable
 from stoker.adapters.http.targets import DESCRIPTION_PATH, SUMMARIES, FindTarget
 from stoker.domain.backend import Backend
-from stoker.wire.routes import METHODS
 
 ERROR = {
     "type": "object",
     "required": ["code", "type", "message"],
     "properties": {"code": {"type": "integer"}}
     | {name: {"type": "string"} for name in ("type", "message", "cause", "incident")},
-}
-_OPENAI_ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {"error": {"type": "object", "required": ["message", "type", "param", "code"]}},
 }
 _STATUS = {"type": "object", "required": ["status"], "properties": {"status": {"type": "string"}}}
 
@@ -50,14 +45,15 @@ def _operation(takes_body: bool, path: str, summary: str, query: str) -> dict[st
         parameters.append(
             {"name": name, "in": "query", "required": name == "url", "schema": {"type": kind or "string"}}
         )
-    error = _OPENAI_ERROR if path in METHODS.values() else ERROR
+    error = openai_schemas.ERROR if path in openai_schemas.BODIES else ERROR
     responses = {"200": {"description": "Success."}, "default": json_reply("An error.", error)}
     if "synchronous" in query:
         responses["202"] = json_reply("The workers are being started or stopped.", _STATUS)
     if path.startswith(("/ping", "/ready")):
         responses["500"] = json_reply("A model has failed.", _STATUS)
         responses["503"] = json_reply("Loading or draining.", _STATUS)
-    body = {"requestBody": {"content": {"*/*": {"schema": {"type": "string", "format": "binary"}}}}}
+    content = openai_schemas.BODIES.get(path) or {"*/*": {"schema": {"type": "string", "format": "binary"}}}
+    body = {"requestBody": {"content": content}}
     return {"summary": summary, "parameters": parameters, **(body if takes_body else {}), "responses": responses}
 
 

@@ -1,0 +1,67 @@
+import pytest
+
+from stoker.wire.routes import ROUTE_HEADER
+from stoker.worker.apis.typed.entry import Unservable
+from support.typed import Handler, as_json
+
+
+def to(route, **fields):
+    headers, inputs = as_json({"model": "m", **fields})
+    return [*headers, (ROUTE_HEADER, route.encode()), (b"traceparent", b"added later")], inputs
+
+
+@pytest.mark.parametrize(
+    ("signature", "text"),
+    [
+        ("v1_rerank(query: str)", "the request's query and documents"),
+        ("v1_completions(prompt: str, logprobs: int = 0)", "takes logprobs, for which a reply has no place"),
+        ("v1_completions(prompt: str, stop: str = '')", "takes stop, which the server handles itself"),
+        ("v1_embeddings(texts: list[str], request: Request)", "one call serves several"),
+    ],
+)
+def test_a_method_that_could_not_keep_its_word_is_refused_at_load(signature, text):
+    with pytest.raises(Unservable, match=text):
+        Handler(f"def {signature}: ...")
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "text"),
+    [
+        ("def v1_rerank(query, documents): return [1]", {"query": "", "documents": ["a", "b"]}, "1 scores for 2"),
+        ("def v1_rerank(query, documents): return [np.inf]", {"query": "", "documents": ["a"]}, "not finite"),
+        ("def v1_completions(prompt): return None", {"prompt": ""}, "returned a NoneType"),
+        ("def v1_completions(prompt): yield {'text': 'a'}", {"prompt": ""}, "yield str or Usage, not dict"),
+    ],
+)
+def test_a_result_of_the_wrong_shape_is_the_handlers_fault(source, fields, text):
+    route = source.split()[1].partition("(")[0]
+    assert text in Handler(source)(to(route, **fields)).bad_result
+
+
+def test_annotations_validate_the_options_and_keywords_take_none_unasked():
+    handler = Handler("""
+        class Style(BaseModel):
+            loud: bool
+        def v1_completions(text: str, *, style: Style, **others):
+            return text.upper() if style.loud else text
+    """)
+    assert handler(to("v1_completions", prompt="a", style={"loud": True})).json["choices"][0]["text"] == "A"
+    for fields, text in (
+        ({}, b"style is required."),
+        ({"style": {}}, b"style.loud: Field required."),
+        ({"style": {"loud": True}, "seed": 1}, b"does not support seed"),
+    ):
+        outcome = handler(to("v1_completions", prompt="a", **fields))
+        assert (outcome.status, text in outcome.body) == (400, True)
+
+
+def test_an_exception_fails_only_its_own_request_of_a_batch():
+    handler = Handler("def v1_completions(prompt): return str(1 // int(prompt))")
+    outcomes = handler.batch(*(to("v1_completions", prompt=prompt) for prompt in "101"))
+    assert [outcome.status for outcome in outcomes] == [200, 503, 200]
+
+
+def test_an_array_of_vectors_is_written_as_its_numbers():
+    handler = Handler("def v1_embeddings(texts): return np.float32([[0.5, len(text)] for text in texts])")
+    data = handler(to("v1_embeddings", input=["a", "bb"])).json["data"]
+    assert [each["embedding"] for each in data] == [[0.5, 1], [0.5, 2]]
