@@ -39,6 +39,16 @@ def answer(row, context):
 def handle(batch, context):
     return batch and [answer(row, context) for row in batch]
 """
+EMBEDDER = """
+from stoker.openai import Embeddings
+
+class Model:
+    def predict(self, text: str) -> str:
+        return text
+
+    def v1_embeddings(self, texts: list[str]) -> Embeddings:
+        return Embeddings([[len(text) / 3] for text in texts], [1] * len(texts))
+"""
 TEXTS = ("rounded", "changed", "timed", "drawn", "random", "broken", "regressed", "stream")
 
 
@@ -48,7 +58,8 @@ def server():
         write(server.root, old_py=HANDLER.format(False), new_py=HANDLER.format(True), endless_txt="endless")
         write(server.root / "inputs", **{f"{text}_txt": text for text in TEXTS})
         server.add("m", HANDLER.format(False), {"responseTimeout": 2})
-        server.serve("store/m.mar", "--set", "disable_token_authorization=false")
+        write(server.root, embedder_py=EMBEDDER, texts_json='{"model": "embedder", "input": ["a", "bc"]}')
+        server.serve("store/m.mar", "embedder.py", "--set", "disable_token_authorization=false")
         server.url = f"{server.inference.url}/predictions/m"
         yield server
 
@@ -90,6 +101,11 @@ def test_the_inputs_that_differ_are_named_and_the_tolerance_can_be_set(server):
     done = compare(server, server.url, "new.py", "-i", "inputs/rounded.txt", "--rtol", "0", "--atol", "0")
     assert done.returncode == 1 and "$.score: 0.5 -> 0.500001" in done.stdout
     assert done.stdout.endswith("The answers differ for 1 of 1 input: inputs/rounded.txt.\n")
+
+
+def test_a_model_is_asked_on_the_route_of_the_other_sides_url(server):
+    done = compare(server, f"{server.inference.url}/v1/embeddings", "embedder.py", "--input", "texts.json")
+    assert done.returncode == 0, done
 
 
 def test_a_captured_form_reaches_a_url_as_it_reached_the_handler(server):

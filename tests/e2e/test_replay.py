@@ -44,6 +44,17 @@ def handle(batch, context):
     if batch:
         raise PredictionException("No.", {})
 """
+TYPED = """
+from collections.abc import Iterator
+
+class Model:
+    def predict(self, text: str) -> str:
+        return text
+
+    def v1_completions(self, prompt: str) -> Iterator[str]:
+        yield "Once"
+        raise LookupError(prompt)
+"""
 BATCHING = "batchSize: 3\nmaxBatchDelay: 60000\n"
 SECRETS = {"Authorization": "Bearer opensesame-99", "Cookie": "id=chocolate-chip", "X-Api-Key": "swordfish-1234"}
 
@@ -62,7 +73,9 @@ def gone():
         (server.root / "lone/model-config.yaml").write_text("responseTimeout: 2")
         write(server.root / "batched", handler_py=HANDLER)
         (server.root / "batched/model-config.yaml").write_text(BATCHING)
-        server.serve("lone", "batched", "--set", "capture_failures=true", "--set", "capture_max_bytes=400000")
+        write(server.root, typed_py=TYPED)
+        settings = ["--set=capture_failures=true", "--set=capture_max_bytes=400000"]
+        server.serve("lone", "batched", "typed.py", *settings)
         server.wait_healthy()
         replies = {text: send(server, "lone", text) for text in ("crash", "hang", "raise")}
         replies["header"] = send(server, "lone", "header", **SECRETS, **{"X-Mode": "fast"})
@@ -71,6 +84,8 @@ def gone():
             replies[name] = batch[1]
         replies["cut"], *_ = pool.map(lambda text: send(server, "batched", text), ["crash", "d", "e" * 200_000])
         server.ids = {name: reply.json()["incident"] for name, reply in replies.items()}
+        server.inference.post("/v1/completions", json={"model": "typed", "prompt": "a tale", "stream": True})
+        server.ids["stream"] = server.incidents("typed")[0]["id"]
         server.culprit = replies["batch"].headers["x-request-id"]
         server.stop()
         write(server.root, mended_py=MENDED)
@@ -106,6 +121,13 @@ def test_without_a_target_the_model_is_run_as_it_now_is(gone):
             assert (done.returncode, words in done.stdout + done.stderr) == (code, True), done
     finally:
         write(gone.root / "lone", handler_py=HANDLER)
+
+
+def test_a_typed_handlers_stream_is_replayed_on_the_route_that_it_came_by(gone):
+    done = replay(gone, "stream", "--header", "X-Mode: fast")
+    assert done.returncode == 1 and "LookupError: a tale" in done.stdout
+    done = replay(gone, "stream", "mended.py")
+    assert done.returncode == 2 and "/v1/completions" in done.stderr
 
 
 def test_the_request_that_failed_a_batch_is_found(gone):

@@ -1,6 +1,7 @@
 """The requests that a check sends, and how it compares what comes back."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +12,7 @@ from stoker.domain.errors import CallFailed
 from stoker.domain.incident import Incident
 from stoker.policy.differences import Answer, differences
 from stoker.wire.orders import Header, Input
+from stoker.wire.routes import METHODS, ROUTE_HEADER
 
 LONGEST_STREAM = 64 << 20
 _MOST_SHOWN = 300
@@ -75,6 +77,12 @@ class Outcome:
             said = f" {self.failure.status}: {self.failure.message}" if self.failure.status else ""
             return f"{self.failure.cause}{said}"
         return _excerpt(self.body) if self.is_good else f"Status {self.status}: {_excerpt(self.body)}"
+
+
+def route_in(headers: Sequence[Header]) -> str:
+    """For a request to one of OpenAI's routes, the handler's method. Empty for a prediction."""
+    route = headers[-1][1].decode("latin-1") if headers and headers[-1][0] == ROUTE_HEADER else ""
+    return route if route in METHODS else ""
 
 
 def _excerpt(body: bytes) -> str:

@@ -31,8 +31,8 @@ def with_headers(call: CapturedCall, given: Sequence[Header]) -> CapturedCall:
     """A given header takes the place of a captured one, in the client's spelling, which is what a handler looks up."""
     spelt = {name.lower(): name for name, _ in call.headers}
     names = {name.lower() for name, _ in given}
-    headers = [header for header in call.headers if header[0].lower() not in names]
-    headers += [(spelt.get(name.lower(), name), value) for name, value in given]
+    headers = [(spelt.get(name.lower(), name), value) for name, value in given]  # first, as a route's must stay last
+    headers += [header for header in call.headers if header[0].lower() not in names]
     return replace(
         call,
         headers=headers,

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Literal
 
-from stoker.check.answers import LONGEST_STREAM, Outcome, Request
+from stoker.check.answers import LONGEST_STREAM, Outcome, Request, route_in
 from stoker.config.policies import policies_of
 from stoker.config.settings import Settings
 from stoker.domain.call import Call, read_start
@@ -97,7 +97,8 @@ class Harness(Engine):
 
     async def ask_together(self, samples: Sequence[Request]) -> list[Outcome]:
         """They are queued in one turn of the loop, and so form one batch if the batch size allows."""
-        calls = [Call(str(uuid.uuid4()), self.spec.name, None, *await sample.as_sent()) for sample in samples]
+        sent = [await sample.as_sent() for sample in samples]
+        calls = [Call(str(uuid.uuid4()), self.spec.name, None, *parts, route_in(parts[0])) for parts in sent]
         return list(await asyncio.gather(*map(self._outcome, calls)))
 
     async def investigate(

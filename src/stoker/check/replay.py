@@ -92,7 +92,10 @@ async def _send(harness: Harness, batch: Batch) -> tuple[list[Outcome], Incident
     before = {incident.id: incident.count for incident in harness.incidents.recent()}
     outcomes = await harness.ask_together(batch)
     new = next((each for each in harness.incidents.recent() if each.count > before.get(each.id, 0)), None)
-    return outcomes, new and replace(new)  # a repeat would change the original
+    if not new:
+        return outcomes, None
+    facts = new.evidence.facts | {"request_ids": ", ".join(request.name for request in batch)}  # as clients knew them
+    return outcomes, replace(new, evidence=replace(new.evidence, facts=facts))
 
 
 def _has_failed(outcome: Outcome) -> bool:

@@ -13,7 +13,7 @@ import httpx
 
 from stoker.adapters.errors import describe_error, too_large
 from stoker.api.client import Unreachable, is_on_this_machine
-from stoker.check.answers import LONGEST_STREAM, Outcome, Sample
+from stoker.check.answers import LONGEST_STREAM, Outcome, Sample, route_in
 from stoker.check.captured import CapturedRequest, with_headers
 from stoker.check.harness import Harness
 from stoker.config.settings import Settings
@@ -25,6 +25,7 @@ from stoker.store.urls import shown
 from stoker.system.listeners import listening_tree
 from stoker.system.memory import process_memory
 from stoker.wire.orders import Header
+from stoker.wire.routes import METHODS, ROUTE_HEADER
 
 Input = Sample | CapturedRequest
 Ask = Callable[[Input], Awaitable[Outcome]]
@@ -32,7 +33,7 @@ Ask = Callable[[Input], Awaitable[Outcome]]
 # They describe one connection or one encoding of the body, or a route added them for the handler.
 _NOT_SENT_ON = (
     b"accept-encoding", b"connection", b"content-length", b"content-type", b"expect", b"explain", b"host",
-    b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"url_path",
+    b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"url_path", ROUTE_HEADER,
 )  # fmt: skip
 
 
@@ -63,7 +64,9 @@ class LocalSide:
 
     is_remote = False
 
-    def __init__(self, settings: Settings, model: Registration, headers: Sequence[Header]) -> None:
+    def __init__(self, settings: Settings, model: Registration, headers: Sequence[Header], route: str) -> None:
+        """`route` is the other side's, to which the inputs from files go here too."""
+        self._route = route
         self.name = shown(model.url)
         self.memory: Memory | None = None
         self._settings, self._model, self._headers = settings, model, headers
@@ -89,7 +92,10 @@ class LocalSide:
         try:
             if isinstance(request, Sample) and len(request.content) > limit:
                 raise too_large(limit)
-            call = with_headers(CapturedCall("", *await request.as_sent()), self._headers)
+            headers, inputs = await request.as_sent()
+            if self._route and isinstance(request, Sample):
+                headers.append((ROUTE_HEADER, self._route.encode()))
+            call = with_headers(CapturedCall("", headers, inputs), self._headers)
             outcome = await harness.ask(CapturedRequest(request.name, call))
             if outcome.failure:
                 raise outcome.failure
@@ -133,6 +139,10 @@ class RemoteSide:
                 self.memory = Memory(size, f"{name} (pid {pids[0]}) and its {len(pids) - 1} child processes")
 
     async def _ask(self, client: httpx.AsyncClient, request: Input) -> Outcome:
+        if isinstance(request, CapturedRequest) and (route := route_in(request.call.headers)) != route_of(self.name):
+            raise NoAnswer(
+                f"The request was for {METHODS.get(route, 'a prediction')}, and the URL is for another route."
+            )
         headers, content = _over_http(request, self._headers)
         try:
             outcome = await asyncio.wait_for(self._exchange(client, headers, content), self._timeout)
@@ -170,6 +180,12 @@ class RemoteSide:
         ):  # fmt: skip
             advice = "Give the URL that clients post to, such as http://127.0.0.1:8080/predictions/NAME."
             raise StokerError(f"{self.name} does not lead to a model. {outcome}", advice)
+
+
+def route_of(url: str) -> str:
+    """The handler's method if the URL is one of OpenAI's routes, and otherwise nothing."""
+    path = url.partition("?")[0].rstrip("/")
+    return next((route for route, ending in METHODS.items() if path.endswith(ending)), "")
 
 
 def _over_http(request: Input, given: Sequence[Header]) -> tuple[list[Header], bytes]:

@@ -13,7 +13,7 @@ from stoker.check import compare as runs
 from stoker.check.captured import CapturedRequest, one_model
 from stoker.check.comparison_report import print_comparison, to_json
 from stoker.check.samples import read_samples
-from stoker.check.sides import Input, LocalSide, RemoteSide, Side
+from stoker.check.sides import Input, LocalSide, RemoteSide, Side, route_of
 from stoker.cli.captured import captured, is_incident_id
 from stoker.cli.check import PROFILES
 from stoker.cli.connecting import find_key
@@ -104,7 +104,8 @@ def compare(
                 key, doubt = find_key(place, key_file, "inference")
                 return RemoteSide(place, headers, key, doubt.replace("--key-file", flag), timeout)
             settings = load_settings(PROFILES[as_], file=config, flags=flags, serves=False)
-            return LocalSide(settings, one_model(place), headers)
+            route = "".join(route_of(other) for other in (old, new) if _is_prediction_url(other))
+            return LocalSide(settings, one_model(place), headers, route)
 
         sides = side(old, old_key_file, "--old-key-file"), side(new, new_key_file, "--new-key-file")
         inputs = list(_inputs(input, content_type, config))

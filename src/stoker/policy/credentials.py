@@ -18,17 +18,15 @@ _FIELD = (
     rb"|secret|password|passwd|authorization|credentials?)"
 )
 _SECRET_FIELD = re.compile(rb"(?i)token|x-amz-signature|" + _FIELD)
-_SECRET_IN_JSON = re.compile(rb'(?i)("(' + _FIELD + rb')"\s*:\s*")[^"\\]*(?:\\.[^"\\]*)*"')
+_SECRET_JSON_KEY = re.compile(rb'(?i)"(' + _FIELD + rb')"\s{0,64}:\s{0,64}"')
+_REST_OF_STRING = re.compile(rb'[^"\\]*(?:\\.[^"\\]*)*')
+# A search holds the interpreter's lock, and so stalls the server's loop, for as long as it runs.
+_SEARCHED_AT_ONCE, _LONGEST_KEY = 1 << 14, 256
 
 
 def without_credentials(call: CapturedCall) -> CapturedCall:
     """Each value is replaced and its name stays, so a handler that only looks for the name behaves as it did."""
     hidden, headers, inputs = [], [], []
-
-    def hide_in_json(found: re.Match[bytes]) -> bytes:
-        hidden.append(found[2].decode())
-        return found[1] + _HIDDEN + b'"'
-
     for name, value in call.headers:
         text = value.decode("latin-1")
         if _SECRET_HEADER.search(name) or _SECRET_VALUE.search(value) or redact(text) != text:
@@ -40,9 +38,24 @@ def without_credentials(call: CapturedCall) -> CapturedCall:
             hidden.append(field)
             content = _HIDDEN
         elif content[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-            content = _SECRET_IN_JSON.sub(hide_in_json, content)
+            content, keys = _hidden_in_json(content)
+            hidden += keys
         inputs.append((field, media_type, content))
     call = replace(call, headers=headers, inputs=inputs, hidden=list(dict.fromkeys(hidden)))
     if fields_without_keys(inputs) != inputs:
         return replace(call, inputs=[], omitted="it held one of the server's keys")
     return call
+
+
+def _hidden_in_json(content: bytes) -> tuple[bytes, list[str]]:
+    """The body is not parsed, since broken JSON is just what a handler may have failed on."""
+    pieces, keys, copied, at = [], [], 0, 0
+    while at < len(content):
+        found = _SECRET_JSON_KEY.search(content, at, at + _SEARCHED_AT_ONCE + _LONGEST_KEY)
+        if found and (value := _REST_OF_STRING.match(content, found.end())):
+            pieces.append(content[copied : found.end()])
+            keys.append(found[1].decode())
+            copied = at = value.end()
+        else:
+            at += _SEARCHED_AT_ONCE
+    return _HIDDEN.join([*pieces, content[copied:]]), keys

@@ -45,3 +45,10 @@ def test_a_request_that_quotes_one_of_the_servers_keys_is_left_out(monkeypatch):
     secrets.protect({"inference": "k3y-of-ours"})
     clean = without_credentials(CapturedCall("1", [(b"X-Note", b"k3y-of-ours")], [("body", "", b"use k3y-of-ours")]))
     assert "k3y" not in repr(clean) and clean.omitted
+
+
+def test_a_json_key_is_found_anywhere_in_a_large_or_broken_body():
+    for padding in range(16_350, 16_700, 7):
+        body = b'{"a": "' + b"x" * padding + b'", "password": "hunter2", "api_key": "hunter2'
+        [(_, _, content)] = without_credentials(CapturedCall("1", [], [("body", "", body)])).inputs
+        assert content == body.replace(b"hunter2", b"***")

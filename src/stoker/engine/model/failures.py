@@ -59,7 +59,7 @@ class FailureHandler:
             self._settle(jobs, Failure.TIMED_OUT, incident)
             if report.reason == "left_running":
                 self._pool.replace(worker, StopReason(Cause.TIMEOUT, incident=incident), at_once=False)
-        elif recorded := self._handler_failed(worker, jobs, report):
+        elif recorded := self._handler_failed(worker, batch, jobs, report):
             incident = recorded
         else:
             return  # the handler turned the request down, which shows nothing about the worker
@@ -121,7 +121,7 @@ class FailureHandler:
         if is_infant and not (jobs or worker.requests or retry.killed_from_outside(incident)):
             self._pool.count_as_failed_load(incident)
 
-    def _handler_failed(self, worker: Worker, jobs: list[Job], report: BatchFailed) -> Incident | None:
+    def _handler_failed(self, worker: Worker, batch: Batch, jobs: list[Job], report: BatchFailed) -> Incident | None:
         kind, failure = blame.classify(report)
         facts = {**report.trouble.facts, "reason": report.reason}
         if report.status:
@@ -134,7 +134,7 @@ class FailureHandler:
             worth_recording = bool(chain) and blame.is_servers_fault(report, diagnose(fault))
         else:
             worth_recording = True
-        incident = self._record(fault, worker, jobs) if worth_recording else None
+        incident = self._record(fault, worker, jobs, batch.jobs) if worth_recording else None
 
         if incident and failure is Failure.HANDLER_RAISED:
             failure = blame.failure_of_exception(report, incident)
@@ -144,10 +144,11 @@ class FailureHandler:
             self._settle(jobs, failure, incident)
         return incident
 
-    def _record(self, fault: Fault, worker: Worker, jobs: Sequence[Job]) -> Incident:
+    def _record(self, fault: Fault, worker: Worker, jobs: Sequence[Job], batch: Sequence[Job] = ()) -> Incident:
+        """Where `jobs` are a part of a `batch`, all of it is captured, since the others may be the cause."""
         incident = self._recorder.record(fault, worker.name, jobs)
         if jobs:
-            self._recorder.capture(incident, self._tuning, jobs)
+            self._recorder.capture(incident, self._tuning, batch or jobs)
         return incident
 
     # Workers that may be past saving
