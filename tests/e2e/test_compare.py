@@ -92,7 +92,7 @@ def test_each_input_gets_its_verdict(server):
 def test_a_server_with_keys_agrees_with_its_own_archive(server):
     inputs = [f"--input=inputs/{name}.txt" for name in ("rounded", "changed", "stream", "timed")]
     done = compare(server, server.url, "store/m.mar", *inputs, "--header", "X-Mode: fast")
-    assert done.returncode == 0, done
+    assert done.returncode == 0, done.stdout + done.stderr
     assert f"(pid {server.process.pid}) and its" in done.stdout
     assert done.stdout.endswith("The answers are the same for 4 inputs, apart from what varies by itself.\n")
 
@@ -105,7 +105,7 @@ def test_the_inputs_that_differ_are_named_and_the_tolerance_can_be_set(server):
 
 def test_a_model_is_asked_on_the_route_of_the_other_sides_url(server):
     done = compare(server, f"{server.inference.url}/v1/embeddings", "embedder.py", "--input", "texts.json")
-    assert done.returncode == 0, done
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_captured_form_reaches_a_url_as_it_reached_the_handler(server):
@@ -113,7 +113,7 @@ def test_a_captured_form_reaches_a_url_as_it_reached_the_handler(server):
     headers = [(b"X-Mode", b"slow"), (b"Authorization", b"***"), (b"Content-Length", b"5")]
     write_capture(server.root / "form.zip", a_capture([CapturedCall("1", headers, fields)]))
     done = compare(server, server.url, "store/m.mar", "--input", "form.zip")
-    assert done.returncode == 0, done
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_torchserve_and_stoker_are_compared_on_one_archive(theirs):
 
         done = run(server.root, *command, "--input", "requests")
         report = json.loads(done.stdout)
-        assert done.returncode == 0, done
+        assert done.returncode == 0, done.stdout + done.stderr
         assert [(row["verdict"], row["varying"]) for row in report["inputs"]] == [("varies", ["$.at"])] * 2
         assert report["old"]["memory_of"].startswith("java") and report["new"]["memory_bytes"]
 

@@ -40,8 +40,8 @@ def with_headers(call: CapturedCall, given: Sequence[Header]) -> CapturedCall:
     )
 
 
-def one_model(target: str) -> Registration:
-    first, *others = expand_target(target)
+def one_model(target: str, task: str | None = None) -> Registration:
+    first, *others = expand_target(target, task)
     if others:
         raise ConfigError(f"{target} is a store of {len(others) + 1} models.", "Name one of them.")
     return first
@@ -66,8 +66,10 @@ def registration_of(capture: Capture, target: str | None, flags: Mapping[str, st
     elif model.url and may_fetch:
         wish = Registration(model.url, from_command_line=True, at_startup=True)
     else:
-        place = model.path or model.url
-        fact = f"The model was at {place}, which is not on this machine." if place else "The model was a download."
+        download = (
+            f"The model was downloaded from {model.url or 'a URL with a credential'}, and is not fetched unasked."
+        )
+        fact = f"The model was at {model.path}, which is not on this machine." if model.path else download
         raise StokerError(fact, "Name its handler, folder or archive as the second argument.")
     kept = [key for key in CAPTURED_TUNING if TUNING_KEYS[key].setting not in flags]
     return replace(

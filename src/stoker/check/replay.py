@@ -38,7 +38,7 @@ async def replay(harness: Harness, capture: Capture, say: Say) -> Replay:
     result, batches = await _begin(harness, capture), _batches(capture)
     for batch in batches:
         say(f"Running {len(batch)} request{'s' * (len(batch) > 1)}, for up to {harness.tuning.response_timeout:g} s")
-        async with harness.loaded():
+        async with harness.loaded(max_batch_delay=0):  # with `auto`, requests of unlike sizes may be parted
             outcomes, incident = await _send(harness, batch)
         answers = list(zip(batch, outcomes, strict=True))
         if incident or any(map(_has_failed, outcomes)):

@@ -24,8 +24,10 @@ from stoker.cli.serve import split_setting
 from stoker.config.load import load_settings
 from stoker.domain.capture import Capture
 from stoker.domain.errors import ConfigError
+from stoker.domain.tasks import PretrainedTask
 from stoker.policy.differences import USUAL_TOLERANCE, Tolerance
 from stoker.store.captures import is_capture, read_capture
+from stoker.store.hub import download_progress
 from stoker.store.targets import ARCHIVE_SUFFIXES
 from stoker.telemetry.terminal import progress
 
@@ -47,6 +49,7 @@ def compare(
     timeout: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 150,
     old_key_file: Path | None = None,
     new_key_file: Path | None = None,
+    task: PretrainedTask | None = None,
     config: Path | None = None,
     set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
     as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
@@ -61,7 +64,7 @@ def compare(
     Parameters
     ----------
     old
-        A handler .py file, a model folder, an archive, or the prediction URL of any running server.
+        A handler, folder, archive or hf:// model, or the prediction URL of any running server.
     new
         The same, for the side that is to replace it.
     input
@@ -82,6 +85,8 @@ def compare(
         The keys of the old side's server. By default STOKER_INFERENCE_TOKEN, else ./key_file.json for a local one.
     new_key_file
         The same, for the new side.
+    task
+        What a model from the Hub is for, where its files leave that open.
     config
         A properties file for the sides that are not URLs; ./config.properties unless set.
     set_
@@ -105,11 +110,11 @@ def compare(
                 return RemoteSide(place, headers, key, doubt.replace("--key-file", flag), timeout)
             settings = load_settings(PROFILES[as_], file=config, flags=flags, serves=False)
             route = "".join(route_of(other) for other in (old, new) if _is_prediction_url(other))
-            return LocalSide(settings, one_model(place), headers, route)
+            return LocalSide(settings, one_model(place, task), headers, route)
 
         sides = side(old, old_key_file, "--old-key-file"), side(new, new_key_file, "--new-key-file")
         inputs = list(_inputs(input, content_type, config))
-        with progress("Starting") as say:
+        with progress("Starting") as say, download_progress(say):
             work = runs.compare(*sides, inputs, repeat, Tolerance(rtol, atol), say)
             comparison = run_until_signal(work, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
     if json:

@@ -28,6 +28,7 @@ from stoker.domain.spec import Registration
 from stoker.policy.incident_text import as_json, harmless, headline, render
 from stoker.policy.replaying import changes
 from stoker.store.captures import read_capture
+from stoker.store.hub import download_progress
 from stoker.store.urls import shown
 from stoker.telemetry.terminal import print_table, progress
 
@@ -104,7 +105,7 @@ def replay(
 
 async def _run(settings: Settings, model: Registration, capture: Capture, pdb: bool) -> runs.Replay:
     async with Harness.running(settings) as harness:
-        with progress("Loading the model") as say:
+        with progress("Loading the model") as say, download_progress(say):
             await harness.open(model)
             if not pdb:
                 return await runs.replay(harness, capture, say)

@@ -9,12 +9,12 @@ from stoker.wire.orders import Header, Input
 # The settings, and the fields of Tuning, that decide what a handler is given and whether its answer counts.
 CAPTURED_SETTINGS = (
     "blacklist_env_vars", "decode_input_request", "default_service_handler", "install_py_dep_per_model",
-    "limit_max_image_pixels", "max_response_size", "memory_limit", "service_envelope", "ts_header_key_sequence_end",
+    "limit_max_image_pixels", "memory_limit", "service_envelope", "ts_header_key_sequence_end",
     "ts_header_key_sequence_id", "ts_header_key_sequence_start",
 )  # fmt: skip
 CAPTURED_TUNING = (
-    "async_communication", "batch_size", "continuous_batching", "max_num_sequence", "response_timeout",
-    "sequence_batching", "share_weights", "startup_timeout",
+    "async_communication", "batch_size", "continuous_batching", "max_num_sequence", "max_response_size",
+    "response_timeout", "sequence_batching", "share_weights", "startup_timeout",
 )  # fmt: skip
 
 

@@ -52,9 +52,11 @@ class Capturer:
 
     def _model(self, spec: ModelSpec, tuning: Tuning) -> CapturedModel:
         wish, settings = spec.registration, self._settings
+        location = wish.origin.location if wish.origin else wish.url
+        url = location if is_url(location) else wish.url  # of a model on the Hub, the origin names the commit
         return CapturedModel(
-            path=self._path_of(wish),
-            url=wish.url if is_url(wish.url) and redact_url(wish.url) == wish.url else "",
+            path="" if is_url(location) else self._path_of(location, wish),
+            url=url if is_url(url) and redact_url(url) == url else "",
             handler=wish.handler,
             profile=settings.profile.value,
             settings={key: getattr(settings, key) for key in CAPTURED_SETTINGS},
@@ -62,10 +64,7 @@ class Capturer:
             overrides={key: value for key, value in {**wish.batching, **wish.pinned}.items() if key in CAPTURED_TUNING},
         )
 
-    def _path_of(self, wish: Registration) -> str:
-        location = wish.origin.location if wish.origin else "" if is_url(wish.url) else wish.url
-        if not location:
-            return ""
+    def _path_of(self, location: str, wish: Registration) -> str:
         if wish.from_command_line or not (store := self._settings.model_store):
             return os.path.abspath(os.path.expanduser(location))
         return os.path.abspath(store / (location if wish.origin else location.lstrip("/")))

@@ -43,6 +43,7 @@ def test_a_continuous_batch_past_its_first_step_is_marked_as_incomplete(tmp_path
         (Registration("m.mar"), "store/m.mar", ""),
         (Registration("https://example.com/m.mar"), "", "https://example.com/m.mar"),
         (Registration("https://example.com/m.mar?sig=abc", origin=Origin("copy.mar", "0f")), "store/copy.mar", ""),
+        (Registration("hf://org/name", origin=Origin("hf://org/name@0f")), "", "hf://org/name@0f"),
         (Registration("https://user:word@example.com/m.mar"), "", ""),
     ],
 )
