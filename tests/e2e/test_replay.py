@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 from harness import wait_for
+from requests.exceptions import ChunkedEncodingError
 
 from stoker.store.captures import read_capture, write_capture
 from support.commands import Terminal, run, write
@@ -84,7 +85,8 @@ def gone():
             replies[name] = batch[1]
         replies["cut"], *_ = pool.map(lambda text: send(server, "batched", text), ["crash", "d", "e" * 200_000])
         server.ids = {name: reply.json()["incident"] for name, reply in replies.items()}
-        server.inference.post("/v1/completions", json={"model": "typed", "prompt": "a tale", "stream": True})
+        with pytest.raises(ChunkedEncodingError):
+            server.inference.post("/v1/completions", json={"model": "typed", "prompt": "a tale", "stream": True})
         server.ids["stream"] = server.incidents("typed")[0]["id"]
         server.culprit = replies["batch"].headers["x-request-id"]
         server.stop()
