@@ -128,8 +128,10 @@ def test_without_a_target_the_model_is_run_as_it_now_is(gone):
 def test_a_typed_handlers_stream_is_replayed_on_the_route_that_it_came_by(gone):
     done = replay(gone, "stream", "--header", "X-Mode: fast")
     assert done.returncode == 1 and "LookupError: a tale" in done.stdout
-    done = replay(gone, "stream", "mended.py")
-    assert done.returncode == 2 and "/v1/completions" in done.stderr
+    write(gone.root, routeless_py="def predict(text: str) -> str:\n    return text\n")
+    for target in ("mended.py", "routeless.py"):
+        done = replay(gone, "stream", target)
+        assert done.returncode == 2 and "/v1/completions, which this model does not serve" in done.stderr, done.stdout
 
 
 def test_the_request_that_failed_a_batch_is_found(gone):

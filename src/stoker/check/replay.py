@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from stoker.check.answers import Outcome
+from stoker.check.answers import Outcome, route_in
 from stoker.check.captured import CapturedRequest
 from stoker.check.harness import Harness
 from stoker.domain.capture import Capture, Inventory
-from stoker.domain.errors import ConfigError, Failure
+from stoker.domain.errors import ConfigError, Failure, StokerError
 from stoker.domain.incident import Incident, Kind
 from stoker.engine.process.torchrun import rank_count
 from stoker.policy import replaying
 from stoker.store.inventory import take_inventory
+from stoker.wire.routes import METHODS
 
 Verdict = Literal["recurs", "fails", "unproven", "passes"]
 Batch = Sequence[CapturedRequest]
@@ -91,11 +92,20 @@ async def _send(harness: Harness, batch: Batch) -> tuple[list[Outcome], Incident
     """An incident can come with a reply, from a handler that reports its own failure."""
     before = {incident.id: incident.count for incident in harness.incidents.recent()}
     outcomes = await harness.ask_together(batch)
+    for request, outcome in zip(batch, outcomes, strict=True):
+        if (route := route_in(request.call.headers)) and _is_unserved(outcome):
+            raise StokerError(f"Request {request.name} was for {METHODS[route]}, which this model does not serve.")
     new = next((each for each in harness.incidents.recent() if each.count > before.get(each.id, 0)), None)
     if not new:
         return outcomes, None
     facts = new.evidence.facts | {"request_ids": ", ".join(request.name for request in batch)}  # as clients knew them
     return outcomes, replace(new, evidence=replace(new.evidence, facts=facts))
+
+
+def _is_unserved(outcome: Outcome) -> bool:
+    if outcome.failure:
+        return outcome.failure.failure is Failure.NOT_TYPED
+    return outcome.status == 400 and b'"unsupported_route"' in outcome.body
 
 
 def _has_failed(outcome: Outcome) -> bool:
