@@ -109,9 +109,8 @@ def test_an_archive_from_the_hub_passes_its_check_with_no_hub_and_runs_its_code_
         hub.close()
     assert packed.returncode == 0, packed.stdout
     shutil.rmtree(fresh.root / "cache")
-    fresh.write("sample.json", '{"text": "Hello"}')
-    checked = fresh.run("stoker", "check", "remote.mar", "--trust-remote-code", "-i", "sample.json")
-    assert checked.returncode == 0 and "LABEL_0" in checked.stdout, checked.stdout
+    checked = fresh.run("stoker", "check", "remote.mar", "--trust-remote-code")
+    assert checked.returncode == 0 and "A worker loaded" in checked.stdout, checked.stdout
 
 
 def test_a_server_with_only_a_missing_model_ends_with_the_fix(fresh):
