@@ -9,6 +9,7 @@ from stoker.domain.errors import CallFailed, Failure
 from stoker.wire.orders import Header, Input
 
 SMALL_BODY = 1 << 14  # a body up to this size is never refused for lack of memory
+JSON_HEADERS = (("content-type", "application/json"),)  # all that most replies have
 
 
 class Call(Struct):

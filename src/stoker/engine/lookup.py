@@ -51,7 +51,7 @@ class Lookup:
             raise CallFailed(Failure.SHUTTING_DOWN, name)
         if self.fronts and version is None and name in self.fronts:
             return self.fronts[name]
-        entry = self.entry_for(name, version)
+        entry = (version is None and self._registry.default_of(name)) or self.entry_for(name, version)
         if entry and entry.incident:
             self._services.observer.call_ended(name, version, 0, 0, entry.version, Failure.MODEL_FAILED.name.lower())
             raise CallFailed(Failure.MODEL_FAILED, name, entry.incident)

@@ -57,6 +57,7 @@ class Registry:
         self._limits = limits
         self._entries: dict[str, list[Entry]] = {}  # by name, in the order in which they were wanted
         self._defaults: dict[str, Entry] = {}
+        self.default_of = self._defaults.get  # bound here, as every request asks
         self._chosen: set[str] = set()  # the names whose default somebody picked, so that order no longer decides
         self._chosen_live: set[str] = set()  # of those, the ones that an operator picked and not a file
         self._saved: dict[str, tuple[SavedModel, ...]] = {}  # kept up to date, so that a snapshot costs little

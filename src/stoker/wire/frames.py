@@ -98,6 +98,9 @@ def pack_head(phrase: str, headers: dict[Any, Any]) -> bytes:
     return _json([phrase, [[str(name), str(value)] for name, value in headers.items()]])
 
 
+JSON_HEAD = pack_head("", {"content-type": "application/json"})  # all that most replies have
+
+
 def results_frame(number: int, seconds: float, last: bool, results: Sequence[Result]) -> bytes:
     if len(results) == 1:
         index, more, status, head, body = results[0]

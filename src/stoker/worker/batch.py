@@ -21,7 +21,6 @@ _LATE_PIECE = Notice(
     "A thread that streams must end before `handle` returns.",
 )
 _JSON_LABEL = {"content-type": "application/json"}
-_JUST_JSON = frames.pack_head("", _JSON_LABEL)
 
 
 @dataclass
@@ -203,7 +202,7 @@ class Batch:
             order.minds_json and not (more or self.has_streamed or order.continuous) and codec.is_written_as_json(item)
         )
         if head is None:
-            return index, more, 200, _JUST_JSON if is_json else b"", body
+            return index, more, 200, frames.JSON_HEAD if is_json else b"", body
         if is_json and not any(str(name).lower() == "content-type" for name in head.headers):
             head = head._replace(headers={**head.headers, **_JSON_LABEL})
         if head.status >= 500:

@@ -65,15 +65,10 @@ def as_bytearray(content: bytes | bytearray) -> bytearray:
     return content if isinstance(content, bytearray) else bytearray(content)
 
 
-# With `indent`, json writes in Python, at twice the cost. For a flat dict these separators give the same text.
-_flat_json = json.JSONEncoder(separators=(",\n  ", ": "), check_circular=False).encode
-_SCALARS = frozenset({str, int, float, bool, type(None)})
-
-
 def encode(item: Any) -> bytes:
     """Raises whatever `json` raises for an item that it cannot write."""
-    if type(item) is dict and item and _SCALARS.issuperset(map(type, (*item, *item.values()))):
-        return f"{{\n  {_flat_json(item)[1:-1]}\n}}".encode()
+    if type(item) is dict:
+        return _indented(item, 0).encode()
     if isinstance(item, (bytes, bytearray)):
         return item  # type: ignore[return-value]
     if isinstance(item, str):
@@ -83,7 +78,38 @@ def encode(item: Any) -> bytes:
         saved = io.BytesIO()
         sys.modules["torch"].save(item, saved)
         return saved.getvalue()
-    return as_json(item, _INDENTED).encode()  # TorchServe's reply format
+    return _indented(item, 0).encode()
+
+
+_SCALARS, _TEXT = frozenset({str, int, float, bool, type(None)}), frozenset({str})
+_MARGINS = ["\n" + "  " * depth for depth in range(5)]
+_ONE_A_LINE = [json.JSONEncoder(separators=("," + margin, ": "), check_circular=False).encode for margin in _MARGINS]
+_quoted = json.encoder.encode_basestring_ascii
+
+
+def _indented(value: Any, depth: int) -> str:
+    """What `json.dumps(value, indent=2)` gives, which is TorchServe's format.
+
+    With `indent`, json leaves its C encoder, and a small reply then costs a third of the worker's time. A container of
+    scalars needs only the right separator, so the C encoder gets those.
+    """
+    kind = type(value)
+    if kind is str:
+        return _quoted(value)
+    if kind in _SCALARS:
+        return _ON_ONE_LINE.encode(value)
+    outer = _MARGINS[depth]
+    if (kind is list or kind is dict) and value and depth + 1 < len(_MARGINS):
+        inner, (opening, closing) = _MARGINS[depth + 1], "[]" if kind is list else "{}"
+        if kind is list or _TEXT.issuperset(map(type, value)):
+            if _SCALARS.issuperset(map(type, value if kind is list else value.values())):
+                members = _ONE_A_LINE[depth + 1](value)[1:-1]
+            elif kind is list:
+                members = f",{inner}".join([_indented(each, depth + 1) for each in value])
+            else:
+                members = f",{inner}".join([f"{_quoted(k)}: {_indented(v, depth + 1)}" for k, v in value.items()])
+            return f"{opening}{inner}{members}{outer}{closing}"
+    return as_json(value, _INDENTED).replace("\n", outer)
 
 
 def as_json(item: Any, encoder: json.JSONEncoder | None = None) -> str:

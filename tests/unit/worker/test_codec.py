@@ -2,6 +2,8 @@ import json
 
 import numpy
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stoker.worker.codec import encode
 from stoker.worker.diagnostics.evidence import unserialisable
@@ -51,3 +53,26 @@ def test_a_key_with_no_plain_form_is_refused_and_no_number_is_blamed_for_it():
 )
 def test_a_dict_is_written_as_torchserve_writes_it(item):
     assert encode(item) == json.dumps(item, indent=2).encode()
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+
+
+def containers(members):
+    return (
+        st.lists(members) | st.tuples(members) | st.dictionaries(st.text(), members) | st.dictionaries(SCALARS, members)
+    )
+
+
+@given(containers(st.recursive(SCALARS, containers, max_leaves=20)), st.integers(0, 6))
+def test_any_value_at_any_depth_is_written_as_json_dumps_writes_it(value, depth):
+    for level in range(depth):
+        value = [1, value] if level % 2 else {"a": "b", "c": value}
+    assert encode(value) == json.dumps(value, indent=2).encode()
+
+
+def test_a_value_that_holds_itself_is_refused():
+    value = {"a": []}
+    value["a"].append(value)
+    with pytest.raises(ValueError, match="Circular"):
+        encode(value)

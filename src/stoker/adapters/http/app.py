@@ -32,7 +32,7 @@ from stoker.adapters.openai import error_event, worded_for
 from stoker.adapters.request_ids import request_ids
 from stoker.adapters.tokens import Keys
 from stoker.adapters.version_header import version_header
-from stoker.domain.call import SMALL_BODY, Call, Pieces, Reply, read_whole
+from stoker.domain.call import JSON_HEADERS, SMALL_BODY, Call, Pieces, Reply, read_whole
 from stoker.domain.errors import BadRequest, CallFailed, StokerError
 from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
@@ -47,7 +47,6 @@ _LEAST_LIMIT = 1 << 20  # for the other routes, so that a small max_request_size
 _LONGEST_REMEMBERED = 256
 _TAKEN_APART_AT_ONCE = 2  # inflating or splitting a body takes memory that nothing counts yet
 _JSON = b"content-type: application/json\r\n"
-_JUST_JSON = [("content-type", "application/json")]
 _FORMS = ("multipart/", "application/x-www-form-urlencoded")
 
 # Client, method, target, HTTP version, status, seconds, the model's version.
@@ -185,8 +184,8 @@ class App:
         if error := answer.exception():
             return self._fail(exchange, error)
         reply = answer.result()
-        if reply.headers == _JUST_JSON:  # so common that it should not pay for the checks of a handler's headers
-            lines = self._lines(exchange, ()) + _JSON
+        if reply.headers is JSON_HEADERS:  # so common that it should not pay for the checks of a handler's headers
+            lines = b"x-request-id: %s\r\n%s%s" % (exchange.id.encode(), self._common_lines(call.served_by), _JSON)
         else:
             lines = self._lines(exchange, encoded(reply.headers) if reply.headers else ())
         if reply.rest:

@@ -1,7 +1,7 @@
 """A call on its way through the engine. It ends exactly once."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stoker.domain.call import SMALL_BODY, Call, Reply
 from stoker.domain.errors import CallFailed, Failure
@@ -57,7 +57,7 @@ class Job:
         self.is_over = False
         self.stream: Stream | None = None
         self.on_end: Callable[[Job], None] | None = None
-        self.reply_headers: list[tuple[str, str]] | None = None  # the handler's latest
+        self.reply_headers: Sequence[tuple[str, str]] | None = None  # the handler's latest
 
     @property
     def is_wanted(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from stoker.domain.call import Reply
+from stoker.domain.call import JSON_HEADERS, Reply
 from stoker.domain.spec import Tuning
 from stoker.domain.status import WorkerStatus
 from stoker.engine.calls.job import Job
@@ -14,7 +14,7 @@ from stoker.engine.process.group import ProcessGroup
 from stoker.engine.process.rank_watch import RankWatch
 from stoker.engine.services import Services
 from stoker.engine.workers.state import MOVES, SHOWN_AS, IllegalMove, State, StopReason
-from stoker.policy.batching import FAST_SECONDS, batches_at_once, may_work_ahead
+from stoker.policy.batching import FAST_SECONDS, FAST_STREAK, batches_at_once, may_work_ahead
 from stoker.policy.memory import Growth
 from stoker.wire import frames, page
 from stoker.wire.orders import Cancel, TakeCensus, TimeOut
@@ -232,10 +232,12 @@ class Worker:
         for index, more, status, head, body in results:
             if index >= len(jobs):
                 raise frames.BrokenFrame("a result for no call")
-            reply = Reply(body, status)
-            if head:
-                reply.phrase, reply.headers = _, jobs[index].reply_headers = _read_head(head)
-            jobs[index].deliver(reply, more, self._resume_if_read)
+            reply, job = Reply(body, status), jobs[index]
+            if head == frames.JSON_HEAD:
+                reply.headers = job.reply_headers = JSON_HEADERS
+            elif head:
+                reply.phrase, reply.headers = _, job.reply_headers = _read_head(head)
+            job.deliver(reply, more, self._resume_if_read)
             self.requests += not more
         if not last:
             self._mind_streams(batch)
@@ -272,9 +274,10 @@ class Worker:
     def _finish(self, batch: Batch, was_fast: bool) -> None:
         del self.batches[batch.number]
         self._freed_at = self._clock()
-        self._fast_streak = self._fast_streak + 1 if was_fast else 0
-        if self._may_work_ahead and self.room:
-            self.room = batches_at_once(self._fast_streak)
+        if not was_fast or self._fast_streak < FAST_STREAK:
+            self._fast_streak = self._fast_streak + 1 if was_fast else 0
+            if self._may_work_ahead and self.room:
+                self.room = batches_at_once(self._fast_streak)
         if self._paused:
             self._resume_if_read()
 

@@ -132,7 +132,9 @@ class Connection(asyncio.Protocol):
     # What the parser calls
 
     def on_message_begin(self) -> None:
-        self._url, self._headers, self._fields, self._in_head = b"", [], {}, True
+        self._url, self._in_head = b"", True
+        if self._headers:  # the last message's trailers, or a head that is being read again
+            self._headers, self._fields = [], {}
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -201,8 +203,9 @@ class Connection(asyncio.Protocol):
         if self._uploaded:
             self._end_upload()
         if exchange:
-            exchange.is_whole = True
-            self._hand_over_body(exchange)
+            exchange.is_whole, take, exchange.on_body = True, exchange.on_body, None
+            if take:
+                take(exchange)
             if exchange.is_answered and not exchange.keeps_alive:
                 self.transport.close()
 
@@ -348,7 +351,7 @@ class Connection(asyncio.Protocol):
         if not (self.transport.is_closing() or has_begun):
             body = json_bytes({"code": status, "type": kind, "message": message})
             head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
-            self.transport.write(STATUS_LINES[status] + date_line(int(time())) + head + body)
+            self.transport.write(STATUS_LINES[status] + date_line(time() // 1) + head + body)
         self.transport.close()
 
     def _refuse_head(self) -> None:

@@ -25,7 +25,7 @@ _EXCHANGE_COST = 1000
 
 
 @functools.lru_cache(maxsize=1)
-def date_line(second: int) -> bytes:
+def date_line(second: float) -> bytes:
     return b"date: %s\r\n" % formatdate(second, usegmt=True).encode()
 
 
@@ -125,13 +125,18 @@ class Exchange:
 
     def reply(self, status: int, lines: bytes, body: bytes, phrase: str = "") -> None:
         """`lines` are from `reply_headers.as_lines`."""
-        if status in _WITHOUT_BODY:
+        connection = self.connection
+        is_usual = status == 200 and self.keeps_alive and self.is_whole and self.version == "1.1"
+        if is_usual and not (phrase or connection.has_sent_first_byte):
+            self.has_begun_reply = True
+            head = b"HTTP/1.1 200 OK\r\n%s%scontent-length: %d\r\n\r\n" % (date_line(time() // 1), lines, len(body))
+        elif status in _WITHOUT_BODY:
             head, body = self._opening(status, phrase) + lines + b"\r\n", b""
         else:
             head = b"%s%scontent-length: %d\r\n\r\n" % (self._opening(status, phrase), lines, len(body))
         if self.method == "HEAD":
             body = b""
-        transport = self.connection.transport
+        transport = connection.transport
         if not transport.is_closing():
             if len(body) < _JOIN_BELOW:
                 transport.write(head + body)
@@ -190,7 +195,7 @@ class Exchange:
         line = STATUS_LINES[status]
         if phrase:  # SageMaker's toolkits put exception text there, so it can hold anything
             line = b"HTTP/1.1 %d %s\r\n" % (status, _NOT_IN_A_PHRASE.sub(" ", phrase[:200]).strip().encode())
-        line += date_line(int(time()))
+        line += date_line(time() // 1)
         if self.connection.has_sent_first_byte:
             line, self.connection.has_sent_first_byte = line[1:], False
         if not self.is_whole and self._awaits_invitation():

@@ -8,7 +8,6 @@ import struct
 from typing import Any
 
 from stoker.wire import frames
-from stoker.wire.media_types import JSON
 from stoker.wire.orders import Load, WireCall
 from stoker.worker.apis.typed import media
 from stoker.worker.apis.typed.callers import Caller, Recipient
@@ -19,7 +18,6 @@ from stoker.worker.apis.typed.writing import BadResult, Writer, as_file
 from ts.torch_handler.request_envelope import _tensors
 
 _JSON_LENGTH = "inference-header-content-length"
-_JUST_JSON = frames.pack_head("", {"content-type": JSON})
 _CONTAINERS = {"array", "tensor", "any"}
 
 
@@ -97,7 +95,7 @@ class _Instance(_InProtocol):
         self._predictions[self._number] = writer.as_json(writer.checked(result))
         if len(self._predictions) == self._count:
             joined = b",".join(self._predictions[number] for number in range(self._count))
-            self._caller.send(_JUST_JSON, b'{"predictions":[%s]}' % joined)
+            self._caller.send(frames.JSON_HEAD, b'{"predictions":[%s]}' % joined)
 
 
 # The second protocol
@@ -219,7 +217,7 @@ class _Inference(_InProtocol):
         except ValueError:
             raise BadResult("JSON has no NaN or infinity, and an output holds one.") from None
         headers = {"content-type": media.OCTETS, _JSON_LENGTH: len(document)}
-        self._caller.send(frames.pack_head("", headers) if binary else _JUST_JSON, b"".join([document, *binary]))
+        self._caller.send(frames.pack_head("", headers) if binary else frames.JSON_HEAD, b"".join([document, *binary]))
 
 
 def _members(writer: Writer, value: Any) -> dict[str, Any]:
