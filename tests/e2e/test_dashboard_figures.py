@@ -102,8 +102,8 @@ def test_a_full_queue_shows_as_errors_and_does_not_lower_the_latency(server, pag
     wait_for(lambda: last_minute(server, "full")["requests"] == len(statuses), "a sample")
     refused = statuses.count(503)
     page.wait("#models", rf"Errors in the last minute: {refused} queue full")
-    shown = float(page.wait("#models", r"([\d.]+) %")[1])
-    assert shown == pytest.approx(100 * refused / len(statuses), abs=1)
+    share = pytest.approx(100 * refused / len(statuses), abs=1)  # the last answers may be in the page's next refresh
+    wait_for(lambda: float(page.wait("#models", r"([\d.]+) %")[1]) == share, "the share of errors")
     assert page.figure("latency", "mean") >= 0.3
     assert f"{refused} queue full" in status(server, "full")
 
