@@ -118,6 +118,47 @@ def test_answers_that_cannot_be_compared_leave_the_batch_size_alone(folder):
     assert "no batch size above 1 was tried" in found["notes"][1]
 
 
+# It stands for a clock that moves on only after the reference answers and their repeats, which take two loads.
+LATE = "os.path.getsize(LOADS) > 2"
+COUNTS_LOADS = "\n    LOADS = {!r}\n    with open(LOADS, 'a') as loads:\n        loads.write('.')"
+
+
+@pytest.mark.parametrize(
+    "answer, varying, size",
+    [
+        (f'[{{"said": row["body"], "at": {LATE}}} for row in batch]', "$.at", 4),
+        (f'[{{"said": row["body"], "at": {LATE}}} for row in batch[::-1]]', "$.at", 1),
+        ('[{"said": (x := row["body"]), "cached": x in SEEN or SEEN.add(x)} for row in batch]', "$.cached", 4),
+    ],
+)
+def test_a_part_that_begins_to_vary_later_rejects_no_setting_and_hides_no_fault(folder, answer, varying, size):
+    write(folder / "inputs", d_txt="four")
+    found = tune(folder, sleeper(answer) + COUNTS_LOADS.format(str(folder / "loads")) + "\n    SEEN = set()")
+    assert found["yaml"]["batchSize"] == size
+    assert found["notes"][0].endswith(f"were not compared: {varying}.")
+
+
+def test_answers_with_ever_new_keys_are_not_asked_for_without_end(folder):
+    found = tune(folder, sleeper("[{os.urandom(8).hex(): 1} for _ in batch]"))
+    assert {trial["rejected"] for trial in found["trials"]} == {"answers"}
+
+
+def test_answers_that_later_cannot_be_compared_leave_the_batch_size_alone(folder):
+    source = sleeper(f'[row["body"] + str({LATE}) for row in batch[::-1]]') + COUNTS_LOADS.format(str(folder / "loads"))
+    write(folder / "model", handler_py=source)
+    found = json.loads(briefly(folder, "-i", "inputs", "--json", "--max-workers", 1).stdout)
+    assert {trial["batch_size"] for trial in found["trials"]} == {1} and found["yaml"]["batchSize"] == 1
+    assert "no batch size above 1 was tried" in found["notes"][1]
+
+
+@pytest.mark.parametrize("present", ["minWorkers: 2\nbatchSize: 2", "batchSize: 8"])
+def test_a_present_setting_beyond_the_flags_does_not_win(folder, present):
+    write(folder / "model", **{"model-config_yaml": present})
+    found = tune(folder, sleeper('[row["body"] for row in batch]'))
+    assert {trial["workers"] for trial in found["trials"]} == {1}
+    assert max(trial["batch_size"] for trial in found["trials"]) == found["yaml"]["batchSize"] == 4
+
+
 def test_where_no_setting_is_within_the_limits_nothing_is_written(folder):
     write(folder / "model", handler_py=sleeper('[row["body"] for row in batch]') + "\n    BIG = b'x' * (50 << 20)")
     limits = ("--p99", "50ms", "--memory", "40MB", "--max-batch-size", 1, "--max-workers", 1)

@@ -31,7 +31,7 @@ def test_what_varies_by_itself_is_left_out_and_the_rest_still_counts():
     assert known.varying == {"$.took"} and known.tells_samples_apart
     assert known.first_change([(1, said(label="b", took=[9], tookit=1).answer)]) is None
     change = known.first_change([(1, said(label="b", took=[9], tookit=2).answer)])
-    assert change == "The answer to 1.txt changes ($.tookit: 1 -> 2)."
+    assert (change.sample, change.text) == (1, "The answer to 1.txt changes ($.tookit: 1 -> 2).")
 
 
 def test_answers_that_differ_only_where_they_vary_tell_nothing():

@@ -43,6 +43,13 @@ _UNEVEN = 1.25  # among requests whose sizes are closer, there is nothing to lea
 _FULL_BATCH_DELAY = 50  # ms
 
 
+class _AnswersChanged(Exception):
+    """Ends a measurement in which an answer differed from its reference."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
 class _KeptWarmStart(WarmStart):
     """Owns a template for longer than one load, so that the next setting need not import the libraries again."""
 
@@ -74,6 +81,7 @@ class Bench:
 
     reference: Reference
     _requests: list[Prepared]
+    _alone: Setting  # the one under which the reference answers were taken
 
     def __init__(self, harness: Harness, launchers: _Launchers, stack: contextlib.AsyncExitStack) -> None:
         self.harness, self._launchers, self._stack = harness, launchers, stack
@@ -95,7 +103,8 @@ class Bench:
     async def take_reference(self, samples: Sequence[Sample], threads: int, tolerance: Tolerance) -> Model:
         """Answers as many samples as time allows. Gives the model, with its one worker. Raises StokerError."""
         chosen, outcomes = spread(samples)[:_MOST_SAMPLES], list[Outcome]()
-        await self._load_or_explain(Setting(1, threads, 1))
+        self._alone = Setting(1, threads, 1)
+        await self._load_or_explain(self._alone)
         began = monotonic()
         for sample in chosen:
             if any(len(outcomes) >= count and monotonic() - began > seconds for count, seconds in _ENOUGH_SAMPLES):
@@ -106,7 +115,7 @@ class Bench:
         self._slowest = max(outcome.seconds for outcome in outcomes)
         # In a new worker, so that a process id or the time of the load is seen to vary too.
         await self.unload()
-        model = await self._load_or_explain(Setting(1, threads, 1))
+        model = await self._load_or_explain(self._alone)
         deadline = monotonic() + _REPEAT_SECONDS
         for turn in range(max(len(outcomes), _FEWEST_SAMPLES)):
             if turn >= _FEWEST_SAMPLES and monotonic() > deadline:
@@ -116,12 +125,8 @@ class Bench:
         return model
 
     async def measure(self, probe: Probe) -> Result:
-        setting = probe.setting
         try:
-            if probe.purpose is Purpose.VERIFY:
-                result = await self._verify(setting)
-            else:
-                result = await self._time(probe)
+            result = await self._measure(probe)
         except WorkersFailed as failed:
             incident = failed.incident
             is_memory = incident and incident.kind is Kind.OUT_OF_MEMORY
@@ -134,6 +139,30 @@ class Bench:
     async def unload(self) -> None:
         self._loaded = None
         await self._stack.aclose()
+
+    async def _measure(self, probe: Probe) -> Result:
+        while True:
+            try:
+                return await (self._verify(probe.setting) if probe.purpose is Purpose.VERIFY else self._time(probe))
+            except _AnswersChanged as changed:
+                if reason := await self._lasting_change(changed.run):
+                    return Result(rejection=Rejection.ANSWERS, reason=reason)
+
+    async def _lasting_change(self, run: Run) -> str | None:
+        """Says how an answer has changed, unless the same parts now differ under the reference's own setting too.
+
+        The first repeats come too soon to show a time in whole seconds or minutes, or what a handler says from a cache.
+        """
+        reference = self.reference
+        await self.unload()
+        while change := await asyncio.to_thread(reference.first_change, run.answers):
+            await self._load(self._alone)
+            for _ in range(2):
+                if (outcome := await self.harness.ask(reference.samples[change.sample])).is_good:
+                    reference.note_repeat(change.sample, outcome)
+            if lasting := reference.first_change([(change.sample, change.answer)]):
+                return lasting.text
+        return None
 
     async def _time(self, probe: Probe) -> Result:
         setting, is_new = probe.setting, not (self._loaded and self._loaded[0] == probe.setting)
@@ -194,12 +223,14 @@ class Bench:
         return Result()
 
     async def _fault_in(self, run: Run) -> Result | None:
+        """Raises _AnswersChanged, since only another load can tell whether the setting is to blame for that."""
         if run.failed:
             index, outcome = run.failed
             cause = outcome.incident.cause if outcome.incident else str(outcome)
             return Result(rejection=Rejection.FAILS, reason=f"{self.reference.samples[index].name} fails. {cause}")
-        change = await asyncio.to_thread(self.reference.first_change, run.answers)
-        return Result(rejection=Rejection.ANSWERS, reason=change) if change else None
+        if await asyncio.to_thread(self.reference.first_change, run.answers):
+            raise _AnswersChanged(run)
+        return None
 
     async def _load(self, setting: Setting) -> Model:
         if not (self._loaded and self._loaded[0] == setting):

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from random import Random
+from typing import NamedTuple
 
 from stoker.check.answers import Outcome, Sample
 from stoker.policy.differences import Answer, Difference, Tolerance, differences
@@ -23,6 +23,14 @@ def spread(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for stretch in stretches for sample in chance.sample(stretch, len(stretch))]
 
 
+class Change(NamedTuple):
+    """An answer that is not its sample's reference answer."""
+
+    sample: int  # its index
+    answer: Answer
+    text: str
+
+
 @dataclass
 class Reference:
     """Owns each sample's right answer, and knows which parts of an answer vary whatever the setting."""
@@ -36,14 +44,14 @@ class Reference:
         """For another answer under the same setting."""
         self.varying |= {_general(each.path) for each in self._differences(index, outcome.answer)}
 
-    def first_change(self, answers: Iterable[tuple[int, Answer]]) -> str | None:
+    def first_change(self, answers: Iterable[tuple[int, Answer]]) -> Change | None:
         """Says how one of these answers to the samples with these indexes is wrong. Blocking."""
         for index, answer in answers:
             if found := self._differences(index, answer):
-                return f"The answer to {self.samples[index].name} changes ({found[0]})."
+                return Change(index, answer, f"The answer to {self.samples[index].name} changes ({found[0]}).")
         return None
 
-    @cached_property
+    @property
     def tells_samples_apart(self) -> bool:
         """Whether a request that got another's answer would be noticed."""
         return any(self._differences(0, outcome.answer) for outcome in self.outcomes[1:])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 
 from stoker.check.answers import Sample
@@ -59,14 +59,25 @@ async def tune_model(bench: Bench, samples: Sequence[Sample], options: Options, 
     space = await prepare(bench, samples, options, notes, progress)
     results: dict[Probe, Result] = {}
     is_late = False
-    while probe := (outcome := advance(space, options.goal, present, results, is_late)).next:
+    baseline = present if _is_allowed(present, space, options) else None
+    while probe := (outcome := advance(space, options.goal, baseline, results, is_late)).next:
         # How long the path is shows only at its end, so the bar slows down as it fills.
         done = 1 - 0.85 ** (1 + len(results))
         progress(_doing(probe), max(done, min(0.99, (monotonic() - began) / options.seconds)))
+        varying = len(bench.reference.varying)
         results[probe] = await bench.measure(probe)
+        if len(bench.reference.varying) > varying:  # what is left of the answers may not show a batch that is mixed up
+            most = _most_batch_size(bench, options)
+            space = replace(space, batch_sizes=batch_sizes(most))
+            results = {
+                each: result
+                for each, result in results.items()
+                if each.setting.batch_size <= most or each.setting == baseline
+            }
         if not is_late and probe.purpose is Purpose.SCOUT:
             is_late = monotonic() - began > options.seconds * _SHARE_FOR_CLIMBING
     await bench.unload()
+    notes += _notes_on_answers(bench, options)
     if is_late:
         notes.append("The search ran out of time, so a better setting may exist. Allow more with --minutes.")
     notes += _notes_on(outcome.winner, results, space, bench)
@@ -109,7 +120,7 @@ async def prepare(
     model = await bench.take_reference(samples, present.threads, options.tolerance)
     if len(bench.reference.samples) < len(samples):
         notes.append(f"{len(bench.reference.samples)} of the {len(samples):,} samples were used, across all sizes.")
-    sizes = batch_sizes(_most_batch_size(bench, options, notes))
+    sizes = batch_sizes(_most_batch_size(bench, options))
     loads = _CONCURRENT_LOADS if tuning.async_communication else Space.loads
     cpus = max(1, harness.services.cpus // max(1, tuning.parallel_level))
     if tuning.parallel_type:
@@ -120,31 +131,45 @@ async def prepare(
     return Space(cpus, worker_counts(usual, most), sizes, min(usual, most), loads)
 
 
+def _is_allowed(setting: Setting, space: Space, options: Options) -> bool:
+    """The present setting may lie outside the space, but it must not win against a limit that the user has given."""
+    has_too_many_workers = setting.workers > max(options.most_workers or setting.workers, *space.workers)
+    return not has_too_many_workers and setting.batch_size <= (options.most_batch_size or setting.batch_size)
+
+
 def _workers_that_fit(bench: Bench, model: Model) -> int:
     return 1 + further_workers(model.pool.footprint, bench.harness.governor.measure())
 
 
-def _most_batch_size(bench: Bench, options: Options, notes: list[str]) -> int:
+def _most_batch_size(bench: Bench, options: Options) -> int:
     reference, tuning = bench.reference, bench.harness.tuning
     if tuning.async_communication:
         return 1
-    most = options.most_batch_size or max(USUAL_MOST_BATCH_SIZE, tuning.batch_size)
+    if options.most_batch_size:
+        return options.most_batch_size
+    if reference.varying and not reference.tells_samples_apart:
+        return tuning.batch_size
+    return max(USUAL_MOST_BATCH_SIZE, tuning.batch_size)
+
+
+def _notes_on_answers(bench: Bench, options: Options) -> list[str]:
+    notes, reference, tuning = [], bench.reference, bench.harness.tuning
     if reference.varying:
         places = ", ".join(sorted(reference.varying)[:5])
         notes.append(f"These parts of an answer vary under any setting, and were not compared: {places}.")
-    if reference.tells_samples_apart or most == 1:
-        return most
+    if reference.tells_samples_apart or tuning.async_communication or options.most_batch_size == 1:
+        return notes
     if reference.varying and not options.most_batch_size:
         notes.append(
             f"Nothing else shows whether a request gets its own answer, so no batch size above {tuning.batch_size} "
             "was tried. If you know that the handler is right for batches, pass --max-batch-size."
         )
-        return tuning.batch_size
-    notes.append(
-        "No two samples get different answers, so a handler that mixes up a batch would not be noticed. "
-        "A folder of real requests makes both the check and the figures more reliable."
-    )
-    return most
+    else:
+        notes.append(
+            "No two samples get different answers, so a handler that mixes up a batch would not be noticed. "
+            "A folder of real requests makes both the check and the figures more reliable."
+        )
+    return notes
 
 
 def _notes_on(winner: Probe | None, results: dict[Probe, Result], space: Space, bench: Bench) -> list[str]:
