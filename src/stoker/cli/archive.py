@@ -57,24 +57,24 @@ def archive(
     Parameters
     ----------
     source
-        A model folder, or a handler as FILE.py or FILE.py:FUNCTION. Or hf://ORG/NAME, a .onnx or a .joblib file, whose
-        archives only Stoker can load.
+        A model folder, or a handler as FILE.py or FILE.py:FUNCTION. It can also be hf://ORG/NAME, a .onnx file or a
+        .joblib file, but only Stoker can load an archive of those.
     name
         The model's name. By default, that of the folder or file.
     model_version
         The model's version. By default, the one in the folder's manifest, else 1.0.
     handler
-        The handler, if the folder leaves it in doubt: a file in the folder, or a built-in name.
+        The handler, if Stoker cannot tell which it is: a file in the folder, or the name of a built-in handler.
     task
-        What a model from the Hub is for, where its files leave that open.
+        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
     trust_remote_code
-        Pack the Python code that comes with a model from the Hub.
+        Pack the Python code that comes with a Hugging Face model.
     weights
-        The weights file, if it lies elsewhere or the folder has several.
+        The weights file, if it is outside the folder or the folder has several.
     include
-        Another file, folder or pattern to add. A file that is named here is never left out. May be repeated.
+        Another file, folder or pattern to add. A file that is named here is never left out. Can be repeated.
     output
-        The folder to write to, which is created if need be. If NAME.mar there is another version, this one is
+        The folder to write to, which is created if need be. If its NAME.mar holds another version, this one is
         written as NAME_VERSION.mar.
     format
         The kind of archive.

@@ -52,32 +52,35 @@ def check(
     json: bool = False,
     pdb: bool = False,
 ) -> int:
-    """Try a model in a real worker, with no ports, or look over a config file. Exits with 0 or 1.
+    """Test a model for common faults, or a config file for mistakes.
+
+    It loads the model in a real worker and opens no port. It exits with 1 if a check fails.
 
     Examples: `stoker check resnet.mar --input cat.jpg`, `stoker check config.properties --as torchserve`
 
     Parameters
     ----------
     target
-        Whatever `stoker serve` takes, or a .properties file.
+        A model, named as for `stoker serve`, or a .properties file.
     input
-        A request's body or a folder of them, to check answers, leaks, batches and preload_model. Can be repeated.
+        A file with one request's body, or a folder of such files. The checks of answers, leaks, batches and
+        preload_model need it. Can be repeated.
     content_type
-        Of the inputs. By default it goes by a file's name, else by its content.
+        The inputs' content type. By default it is inferred from each file's name or content.
     repeat
-        How many requests to send in search of a leak. By default 400, or as many as take five seconds.
+        How many requests the leak check sends. By default 400, or as many as take five seconds.
     batch_size
         The batch size that the model will be served with.
     task
-        What a model from the Hub is for, where its files leave that open.
+        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
     trust_remote_code
-        Run the Python code that comes with a model from the Hub.
+        Run the Python code that comes with a Hugging Face model.
     config
-        A properties file; ./config.properties unless set.
+        The file of settings. The default is ./config.properties.
     set_
-        KEY=VALUE, for any setting. Can be repeated.
+        Change a setting, as KEY=VALUE. Can be repeated.
     as_
-        The command whose defaults apply; stoker unless set.
+        Use this command's default settings. The default is stoker.
     strict
         Fail on warnings too.
     json

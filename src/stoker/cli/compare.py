@@ -66,33 +66,36 @@ def compare(
     old
         A handler, folder, archive or hf:// model, or the prediction URL of any running server.
     new
-        The same, for the side that is to replace it.
+        The model or server that is to replace the old one, named in the same way.
     input
-        A request's body, a folder of those, a capture file, or the id of a captured incident. Can be repeated.
+        A file with one request's body, a folder of such files, a capture file, or the id of an incident whose
+        requests were captured. Can be repeated.
     content_type
-        Of the inputs. By default it goes by a file's name, else by its content.
+        The inputs' content type. By default it is inferred from each file's name or content.
     header
-        'NAME: VALUE', for both sides. Can be repeated.
+        A header to send to both sides, as 'NAME: VALUE'. Can be repeated.
     repeat
-        How often each side gets each input; 3 unless set. The old side gets one that differs 8 more times.
+        How many times each side gets each input. The default is 3. If the answers differ, the old side gets that
+        input 8 more times, to show whether its own answers vary.
     rtol
-        How far two fractions may differ, relative to the larger; 0.001 unless set.
+        The relative tolerance for floating-point numbers in the answers. The default is 0.001.
     atol
-        How far two fractions may differ in any case; 0.0001 unless set.
+        The absolute tolerance for floating-point numbers in the answers. The default is 0.0001.
     timeout
-        The seconds to wait for a URL's answer; 150 unless set.
+        How many seconds to wait for a URL's answer. The default is 150.
     old_key_file
-        The keys of the old side's server. By default STOKER_INFERENCE_TOKEN, else ./key_file.json for a local one.
+        The key file of the old side's server. Without it, the key comes from STOKER_INFERENCE_TOKEN or, for a server
+        on this machine, from ./key_file.json.
     new_key_file
-        The same, for the new side.
+        The key file of the new side's server, with the same defaults.
     task
-        What a model from the Hub is for, where its files leave that open.
+        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
     config
-        A properties file for the sides that are not URLs; ./config.properties unless set.
+        The file of settings for a side that is not a URL. The default is ./config.properties.
     set_
-        KEY=VALUE, for any setting of those sides. Can be repeated.
+        Change a setting for a side that is not a URL, as KEY=VALUE. Can be repeated.
     as_
-        The command whose defaults apply to them; stoker unless set.
+        Use this command's default settings for a side that is not a URL. The default is stoker.
     json
         Print JSON.
     """

@@ -28,18 +28,20 @@ _ROUTE = re.compile(r"^(?!unix:).*?[^/](/predictions(?:/[^/]*)?|/models/?)$")
 @Parameter(name="*", group="Which server")
 @dataclass(frozen=True, kw_only=True)
 class Where:
-    """Without any of these, it is the server that runs in this folder.
+    """The flags that choose a server. Without them, a command talks to the one that was started in this folder.
 
     Parameters
     ----------
     url
-        Its address: the inference one for predict, else the management one. By default, this folder's server.
+        The server's inference address for predict, or its management address for other commands. Without this flag,
+        the command talks to the server that was started in this folder.
     key_file
-        Its keys, for --url. By default STOKER_INFERENCE_TOKEN or STOKER_MANAGEMENT_TOKEN, else ./key_file.json.
+        The key file of the server at --url. Without it, the key comes from STOKER_INFERENCE_TOKEN or
+        STOKER_MANAGEMENT_TOKEN or, for a server on this machine, from ./key_file.json.
     config
-        A local server's config file, if that sets journal_dir.
+        The config file of a server on this machine. Needed only if it sets journal_dir.
     journal
-        A local server's journal_dir.
+        The journal_dir of a server on this machine, if it is not logs/stoker.
     """
 
     url: str | None = None

@@ -13,16 +13,16 @@ from stoker.policy.incident_text import harmless
 _HELP = """A model server that survives a worker's failure and says why it happened.
 
 ```sh
-stoker check sentiment --input review.txt   # try it, with no ports
-stoker serve sentiment                      # serve it
-stoker predict sentiment review.txt         # from another terminal
-stoker status
+stoker check sentiment --input review.json   # test the model in the folder sentiment
+stoker serve sentiment                       # serve it
+stoker predict sentiment review.json         # send a request, from another terminal
+stoker why                                   # explain any failure
 ```
 """
 
 # Named, not imported, so that each command pays only for its own imports.
 _COMMANDS = {
-    "check": ("check:check", "Try a model in a real worker, or look over a config file."),
+    "check": ("check:check", "Test a model for common faults, or a config file for mistakes."),
     "compare": ("compare:compare", "Find out whether two models or servers answer alike."),
     "tune": ("tune:tune", "Find the workers, threads and batch size that serve a model fastest."),
     "serve": ("serve:serve", "Serve models in the foreground."),

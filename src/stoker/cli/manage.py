@@ -38,9 +38,9 @@ def register(
     source
         An archive: its path, its name in the server's store, or its URL.
     name
-        In place of the archive's own.
+        The name to serve the model under. By default, the name in the archive.
     workers
-        1 unless set. The model's YAML overrides it.
+        The number of workers. The default is 1. The model's YAML overrides this flag.
     batch_size
         The most requests in one call of the handler.
     no_wait
@@ -79,9 +79,9 @@ def scale(
     model
         NAME or NAME/VERSION.
     workers
-        How many to run.
+        How many workers to run.
     max_workers
-        The most that there may be, for a model with autoscale.
+        The most workers that a model with autoscale may have.
     no_wait
         Return before the workers have loaded or stopped.
     json

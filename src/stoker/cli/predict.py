@@ -39,13 +39,13 @@ def predict(
     model
         NAME or NAME/VERSION.
     file
-        The request's body. Without it and --data, standard input.
+        A file with the request's body. If you give neither this nor --data, the body is read from standard input.
     data
         The body, as text or JSON.
     content_type
-        By default it goes by the file's name, else by the body.
+        The body's content type. By default it is inferred from the file's name or from the body.
     header
-        'NAME: VALUE'. Can be repeated.
+        A header to send, as 'NAME: VALUE'. Can be repeated.
     json
         Print the status, time, headers and body as one object.
     """

@@ -74,15 +74,15 @@ def profile(
     model
         NAME, or NAME/VERSION.
     seconds
-        How long to sample; 10 unless set.
+        How many seconds to sample for. The default is 10.
     output
         The SVG file for the flame graph. By default a new one in this folder.
     json
         Print JSON.
     config
-        The server's properties file, if it sets journal_dir.
+        The server's config file. Needed only if it sets journal_dir.
     journal
-        The server's journal_dir.
+        The server's journal_dir, if it is not logs/stoker.
     """
     folder = journal_folder(config, journal)
     before = _describe(folder, model)

@@ -37,20 +37,20 @@ def serve(
     Parameters
     ----------
     targets
-        A store, an archive or a model folder. NAME=TARGET renames it.
+        An archive, a model folder, or a folder of those. Write NAME=TARGET to choose the model's name.
     address
-        A running cluster: HOST:PORT or auto. The command ends once the models serve; run it again to roll out
-        new ones. Without this, a Ray is started on this machine, and runs until Ctrl-C.
+        A running cluster, as HOST:PORT or auto. The command ends once the models are serving. Run it again to deploy
+        new ones. Without this flag, the command starts Ray on this machine and runs until Ctrl-C.
     replicas
-        For each model; as its YAML says, or one, unless set.
+        The number of replicas of each model. By default, what the model's YAML says, or one.
     host
-        Where the head node listens; 127.0.0.1 unless set.
+        The address that the head node listens on. The default is 127.0.0.1.
     port
-        For predictions; 8080 unless set.
+        The port for predictions. The default is 8080.
     config
-        A properties file; ./config.properties unless set.
+        The file of settings. The default is ./config.properties.
     set_
-        KEY=VALUE, for any setting. Can be repeated.
+        Change a setting, as KEY=VALUE. Can be repeated.
     """
     settings = _settings(config, dict(map(split_setting, set_ or ())), host, port)
     _prepare_ray(is_local=not address)
@@ -83,7 +83,7 @@ def serve(
 
 @app.command
 def stop(*, address: str = "auto") -> None:
-    """Take the models that `stoker ray serve` deployed off a cluster. The cluster runs on.
+    """Remove the models that `stoker ray serve` deployed to a cluster. The cluster keeps running.
 
     Parameters
     ----------

@@ -60,21 +60,21 @@ def replay(
     incident
         An incident's id, or a file from `stoker why ID --export`.
     target
-        A handler .py file, a model folder or an archive. By default, what is now where the model was.
+        A handler .py file, a model folder or an archive. By default, whatever is now at the failed model's path.
     pdb
         Run the handler on this terminal, where breakpoint() works and an exception or Ctrl-C opens the debugger.
     timeout
-        The seconds that the handler may take. By default the model's own limit.
+        How many seconds the handler may take. By default, the model's own limit.
     header
-        'NAME: VALUE', for a credential that was not kept. Can be repeated.
+        A header to send, as 'NAME: VALUE', such as a credential that the capture left out. Can be repeated.
     set_
-        KEY=VALUE, for a setting that is to differ from the server's. Can be repeated.
+        Use another setting than the server had, as KEY=VALUE. Can be repeated.
     json
         Print JSON.
     config
-        The server's config file, if that says where its journal is.
+        The server's config file. Needed only if it sets journal_dir.
     journal
-        The journal's folder.
+        The folder where the server saves incidents (its journal_dir), if it is not logs/stoker.
     """
     logging.getLogger("stoker").addHandler(logging.NullHandler())  # all that it logs is in the report
     with refusing(json):

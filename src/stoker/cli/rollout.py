@@ -34,28 +34,29 @@ def rollout(
 ) -> int:
     """Move a model's requests to a new version in steps, and back if that version does worse.
 
-    It exits with 0 if the version is promoted, or if a shadow's answers are the same, and else with 1.
+    It exits with 0 if the new version becomes the default or, with --shadow, if it gives the same answers.
+    Otherwise it exits with 1.
 
     Examples: `stoker rollout resnet/2.0 --canary 10`, `stoker rollout resnet/2.0 --shadow`
 
     Parameters
     ----------
     model
-        NAME/VERSION of a registered version. NAME alone follows the rollout that is running, or shows the last.
+        NAME/VERSION of a registered version. Give only NAME to watch a running rollout, or to see the last one.
     canary
-        The per cent of requests that the version gets at first.
+        The percentage of requests that the new version gets in the first step.
     shadow
-        Send it copies of the requests, and report how its answers differ. No client gets them.
+        Send the new version copies of the requests, and report how its answers differ. No client gets those answers.
     now
-        Make it the default at once, without a trial.
+        Make the new version the default at once, without a trial.
     step_seconds
-        The least time for each step; 10 unless set.
+        The minimum length of each step, in seconds. The default is 10.
     step_requests
-        The fewest requests that it must answer in each step; 50 unless set.
+        The minimum number of requests that the new version must answer in each step. The default is 50.
     workers
-        For the version. By default, a canary gets at least as many as the default version has.
+        The new version's number of workers. By default, a canary gets at least as many as the default version has.
     no_wait
-        Return at once. The server goes on by itself.
+        Return at once. The server continues the rollout.
     json
         Print the server's figures.
     """

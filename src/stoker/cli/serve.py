@@ -43,30 +43,30 @@ def serve(
     Parameters
     ----------
     targets
-        A handler .py file, a model folder, a .mar or .tar.gz, or a store of those; or, with no code, hf://ORG/NAME, a
-        .onnx or a .joblib file. NAME=TARGET renames it.
+        What to serve: a handler .py file, a model folder, a .mar or .tar.gz archive, or a folder of archives. It can
+        also be hf://ORG/NAME, a .onnx file or a .joblib file. Write NAME=TARGET to choose the model's name.
     host
-        Where to listen; 127.0.0.1 unless set. Any other address turns keys on.
+        The address to listen on. The default is 127.0.0.1. If other machines can reach it, clients must send a key.
     port
-        For predictions; 8080 unless set. Management and metrics take the next two.
+        The port for predictions. The default is 8080. The management API and metrics use the next two ports.
     workers
-        For each model.
+        The number of worker processes for each model.
     max_workers
-        Let each model's workers follow demand, from --workers (or one) up to this.
+        Add and remove workers as demand changes, between --workers (or one) and this number for each model.
     batch_size
         The most requests in one call of a handler.
     task
-        What a model from the Hub is for, where its files leave that open.
+        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
     trust_remote_code
-        Run the Python code that comes with a model from the Hub.
+        Run the Python code that comes with a Hugging Face model.
     config
-        A properties file; ./config.properties unless set.
+        The file of settings. The default is ./config.properties.
     set_
-        KEY=VALUE, for any setting. Can be repeated.
+        Change a setting, as KEY=VALUE. Can be repeated.
     reload
-        Swap the workers when a .py file in a model's folder changes.
+        Replace the workers when a .py file in a model's folder changes.
     sagemaker
-        Be a SageMaker container: /opt/ml/model and its code/inference.py, on one port of 0.0.0.0, with no keys.
+        Run as a SageMaker container: serve /opt/ml/model with its code/inference.py on 0.0.0.0, and ask for no keys.
     """
     if host and ("/" in host or host.count(":") == 1):
         raise ConfigError(f"--host takes a name or an IP address, not {host!r}.", "The port goes in --port.")

@@ -21,9 +21,9 @@ def stack(model: str, /, *, json: bool = False, config: Path | None = None, jour
     json
         Print JSON.
     config
-        The server's properties file, if it sets journal_dir.
+        The server's config file. Needed only if it sets journal_dir.
     journal
-        The server's journal_dir.
+        The server's journal_dir, if it is not logs/stoker.
     """
     folder = journal_folder(config, journal)
     workers = ask(folder, f"/stacks/{quote(model)}")

@@ -32,9 +32,9 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
     Parameters
     ----------
     model
-        NAME or NAME/VERSION, to also show its workers and what was learnt about its batches.
+        NAME or NAME/VERSION. Show only this model, with its workers and how Stoker batches its requests.
     json
-        Print the server's own descriptions and incidents.
+        Print the models and incidents as JSON, in the management API's format.
     """
     with connect(where, timeout=_PATIENCE) as client:
         descriptions, recent = client._describe(model), _recent(client, model)

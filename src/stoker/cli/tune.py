@@ -58,44 +58,46 @@ def tune(
     as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
     json: bool = False,
 ) -> int:
-    """Find the workers, threads and batch size that serve a model fastest here. Exits with 1 if none will do.
+    """Find the workers, threads and batch size that serve a model fastest on this machine.
+
+    It exits with 1 if no combination is acceptable.
 
     Example: `stoker tune sentiment --input reviews/ --p99 200ms --write`
 
     Parameters
     ----------
     target
-        A model, as `stoker serve` takes it.
+        A model, named as for `stoker serve`.
     input
-        A request's body, or a folder with one in each file. Can be repeated.
+        A file with one request's body, or a folder of such files. Can be repeated.
     content_type
-        Of the inputs. By default it goes by a file's name, else by its content.
+        The inputs' content type. By default it is inferred from each file's name or content.
     p99
         The latency that 99 % of requests must stay within, such as 200ms or 1.5s.
     memory
         The most that all of the model's workers may take together, such as 4GB.
     write
-        Put the winner in the YAML file of the model's folder.
+        Save the best settings in the YAML file of the model's folder.
     minutes
-        About how long the search may take; 5 unless set. It usually ends sooner.
+        Roughly how many minutes the search may take. The default is 5. It usually ends sooner.
     max_workers
-        The most workers to try; four for each CPU or GPU unless set.
+        The most workers to try. The default is four for each CPU or GPU.
     max_batch_size
-        The largest batch size to try; 64 unless set.
+        The largest batch size to try. The default is 64.
     rtol
-        How far a fraction in an answer may change, relative to its size; 0.001 unless set.
+        The relative tolerance for floating-point numbers in the answers. The default is 0.001.
     atol
-        How far it may change in any case; 0.0001 unless set.
+        The absolute tolerance for floating-point numbers in the answers. The default is 0.0001.
     task
-        What a model from the Hub is for, where its files leave that open.
+        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
     trust_remote_code
-        Run the Python code that comes with a model from the Hub.
+        Run the Python code that comes with a Hugging Face model.
     config
-        A properties file; ./config.properties unless set.
+        The file of settings. The default is ./config.properties.
     set_
-        KEY=VALUE, for any setting. Can be repeated.
+        Change a setting, as KEY=VALUE. Can be repeated.
     as_
-        The command whose defaults apply; stoker unless set.
+        Use this command's default settings. The default is stoker.
     json
         Print JSON.
     """

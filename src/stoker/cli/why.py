@@ -34,24 +34,25 @@ def why(
     journal: Path | None = None,
     export: Path | None = None,
 ) -> None:
-    """Explain the latest failures. Works after the server has gone, too.
+    """Explain the latest failures. This also works after the server has stopped or been killed.
 
     Example: `stoker why resnet`
 
     Parameters
     ----------
     target
-        A model's name or an incident's id. Without it, all models.
+        A model's name or an incident's id. Without it, the command shows the incidents of all models.
     json
         Print every matching incident as JSON.
     url
-        A server's management address, in place of this folder's server and journal.
+        Ask the server at this management address, and not the one that was started in this folder.
     key_file
-        Its keys, for --url. By default STOKER_MANAGEMENT_TOKEN, else ./key_file.json.
+        The key file of the server at --url. Without it, the key comes from STOKER_MANAGEMENT_TOKEN or, for a server
+        on this machine, from ./key_file.json.
     config
-        The server's config file, if that says where its journal is.
+        The server's config file. Needed only if it sets journal_dir.
     journal
-        The journal's folder.
+        The folder where the server saves incidents (its journal_dir), if it is not logs/stoker.
     export
         Write an incident and its captured requests to this file, for `stoker replay` on another machine.
     """
