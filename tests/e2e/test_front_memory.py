@@ -12,7 +12,8 @@ import pytest
 import requests
 from harness import PATIENCE, wait_for
 
-from drills.cgroup import memory_cgroup, oom_kills
+from drills.cgroup import oom_kills
+from support.cgroups import cgroup_or_skip
 from support.grpc_client import INFERENCE, call, channel, failure
 from support.server import Stoker
 
@@ -41,11 +42,7 @@ def handle(batch, context):
 @pytest.fixture(scope="module")
 def confined():
     with ExitStack() as stack:
-        try:
-            group = stack.enter_context(memory_cgroup(500))
-        except OSError as error:
-            pytest.skip(f"no memory cgroup can be made here: {error}")
-        stack.callback(wait_for, lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
+        group = stack.enter_context(cgroup_or_skip(500))
         server = stack.enter_context(Stoker())
         enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
         models = [server.store / server.add(name, HANDLER) for name in ("m", "other")]

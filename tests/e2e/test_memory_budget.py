@@ -11,7 +11,8 @@ import psutil
 import pytest
 from harness import together, wait_for
 
-from drills.cgroup import memory_cgroup, oom_kills
+from drills.cgroup import oom_kills
+from support.cgroups import cgroup_or_skip
 from support.server import Stoker
 
 MB = 1 << 20
@@ -100,11 +101,7 @@ HANDLER = """
 def confined():
     """Gives a function that starts `stoker serve` in a cgroup of 500 MB, and returns the server and the cgroup."""
     with ExitStack() as stack:
-        try:
-            group = stack.enter_context(memory_cgroup(500))
-        except OSError as error:
-            pytest.skip(f"no memory cgroup can be made here: {error}")
-        stack.callback(wait_for, lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
+        group = stack.enter_context(cgroup_or_skip(500))
         server = stack.enter_context(Stoker())
 
         def start(*flags):

@@ -14,7 +14,8 @@ import psutil
 import pytest
 from harness import listening, together, tool, wait_for
 
-from drills.cgroup import memory_cgroup, oom_kills
+from drills.cgroup import oom_kills
+from support.cgroups import cgroup_or_skip
 from support.server import Stoker
 
 SCRIPT = """
@@ -200,10 +201,7 @@ def transform_fn(model, body, content_type, accept):
 
 def test_fifty_models_cycle_through_a_memory_limit_that_holds_about_ten():
     with ExitStack() as stack:
-        try:
-            group = stack.enter_context(memory_cgroup(500))
-        except OSError as error:
-            pytest.skip(f"no memory cgroup can be made: {error}")
+        group = stack.enter_context(cgroup_or_skip(500))
         server = stack.enter_context(Stoker())
         start(server, wrapper=["sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh"], MULTI_MODEL="true")
         api, front = server.inference, psutil.Process(server.process.pid)

@@ -12,7 +12,7 @@ from harness import wait_for
 from kubelet import NAME, POD_IPV6, Pod
 from manifests import chart_pod
 
-from drills.cgroup import memory_cgroup
+from support.cgroups import cgroup_or_skip
 
 KEYS = {"inference": "for-inference", "management": "for-management"}
 HANDLER = """
@@ -143,11 +143,7 @@ def test_a_request_that_never_ends_does_not_outlast_the_grace_period():
 def test_the_next_container_explains_the_last_ones_incidents_and_its_death():
     claim = {"volume": {"persistentVolumeClaim": {"claimName": "journal"}}}
     with ExitStack() as stack:
-        try:
-            group = stack.enter_context(memory_cgroup(500))
-        except OSError as error:
-            pytest.skip(f"no memory cgroup can be made here: {error}")
-        stack.callback(wait_for, lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
+        group = stack.enter_context(cgroup_or_skip(500))
         pod = stack.enter_context(pod_of(journal=claim))
         journal = pod.volume("journal") / NAME
         pod.start(group)

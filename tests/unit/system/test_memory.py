@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from drills.cgroup import memory_cgroup
 from stoker.domain.status import ProcessMemory
 from stoker.system.cgroup import read_file
 from stoker.system.cpus import usable_cpus
 from stoker.system.memory import MemoryMeter, process_memory, raise_oom_score
+from support.cgroups import cgroup_or_skip
 
 MB = 1 << 20
 V1_UNLIMITED = 9223372036854771712
@@ -145,10 +145,7 @@ def test_a_real_cgroup_counts_what_is_held_and_its_kills_but_not_cache(tmp_path)
         print(after.source, after.limit >> 20, after.oom_kills, cached.used >> 20, after.used >> 20)
     """
     with ExitStack() as stack:
-        try:
-            group = stack.enter_context(memory_cgroup(300))
-        except OSError as error:
-            pytest.skip(f"cannot make a cgroup: {error}")
+        group = stack.enter_context(cgroup_or_skip(300))
         enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"]
         output = subprocess.check_output([*enter, sys.executable, "-c", textwrap.dedent(script)], cwd=tmp_path)
     source, limit, kills, cached, after = output.decode().split()
