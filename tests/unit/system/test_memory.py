@@ -172,7 +172,7 @@ def obedient_process():
 def test_memory_limit_counts_shared_pages_once_and_growth_at_once(tmp_path):
     # The meter counts its own process. This one may have torch, its share of which changes as other programs end.
     script = "import pathlib, runpy, sys; runpy.run_path(sys.argv[1])['watch_two_grow'](pathlib.Path(sys.argv[2]))"
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script, __file__, tmp_path], env=env, check=True)
 
 
