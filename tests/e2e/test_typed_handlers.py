@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import socket
 from functools import partial
 from pathlib import Path
 
@@ -66,6 +67,16 @@ from PIL import Image
 def predict(picture: Image.Image | None = None, x: np.ndarray | None = None, angle: int = 90):
     return picture.rotate(angle, expand=True) if picture else {"y": x.T, "angle": angle}
 """
+UPLOAD = """
+import stoker
+
+def predict(file: stoker.File, request: stoker.Request):
+    return [file.name, [name for name in request.headers if ":" in name]]
+"""
+OLD_KIND = """
+def handle(batch, context):
+    return batch and [[name for name in context.get_all_request_header(0) if ":" in name]]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +87,11 @@ def server():
         server.add("words", WORDS, {"maxRequestSize": 500})
         server.add("concurrent", WORDS, {"asyncCommunication": True})
         server.add("media", MEDIA, {"maxRequestSize": "8MB", "maxResponseSize": 2000})
-        server.start("churn", "batched", "words", "concurrent", "media", ts_open_inference_protocol="true")
+        server.add("upload", UPLOAD)
+        server.add("old", OLD_KIND)
+        server.start(
+            "churn", "batched", "words", "concurrent", "media", "upload", "old", ts_open_inference_protocol="true"
+        )
         server.wait_healthy()
         yield server
 
@@ -96,6 +111,27 @@ def test_a_field_in_the_query_is_refused_and_not_ignored(server):
     assert server.inference.post("/predictions/media?trace=1", json={"x": [1]}).status_code == 200
     refused = server.inference.post("/predictions/media?trace=1&angle=5", json={"x": [1]})
     assert refused.json()["message"] == "angle: Send the field in the body, and not in the query."
+
+
+@pytest.mark.parametrize(
+    "sent, name", [("é 1.csv", "é 1.csv"), ("../../a.csv", "a.csv"), ("C:\\data\\a.csv", "a.csv"), ("..", "")]
+)
+def test_an_upload_has_its_name_without_its_folders(server, sent, name):
+    assert server.inference.post("/predictions/upload?a=1", files={"file": (sent, b"1")}).json() == [name, []]
+
+
+@pytest.mark.parametrize("path", ["/predictions/old?a=1", "/v1/models/old:predict", "/v2/models/old/infer"])
+def test_a_torchserve_handler_sees_none_of_the_fronts_own_headers(server, path):
+    assert server.inference.post(path, files={"data": ("a.txt", b"1")}).json() == []
+
+
+@pytest.mark.parametrize("line", [b":protocol: kserve", b" :route: v1_rerank", b':files: {"file": "/a"}'])
+def test_a_client_cannot_send_the_fronts_own_headers(server, line):
+    with socket.create_connection(("127.0.0.1", server.inference.port)) as client:
+        client.sendall(
+            b"POST /predictions/upload HTTP/1.1\r\n%s\r\nHost: localhost\r\nContent-Length: 1\r\n\r\n1" % line
+        )
+        assert client.recv(100).startswith(b"HTTP/1.1 400 ")
 
 
 def test_nan_is_an_incident_that_names_its_place(server):

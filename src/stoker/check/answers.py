@@ -81,7 +81,7 @@ class Outcome:
 
 def route_in(headers: Sequence[Header]) -> str:
     """For a request to one of OpenAI's routes, the handler's method. Empty for a prediction."""
-    route = headers[-1][1].decode("latin-1") if headers and headers[-1][0] == ROUTE_HEADER else ""
+    route = dict(headers).get(ROUTE_HEADER, b"").decode("latin-1")
     return route if route in METHODS else ""
 
 

@@ -25,6 +25,7 @@ from stoker.store.urls import shown
 from stoker.system.listeners import listening_tree
 from stoker.system.memory import process_memory
 from stoker.wire.orders import Header
+from stoker.wire.protocols import FILES_HEADER, INTERNAL
 from stoker.wire.routes import METHODS, ROUTE_HEADER
 
 Input = Sample | CapturedRequest
@@ -33,7 +34,7 @@ Ask = Callable[[Input], Awaitable[Outcome]]
 # They describe one connection or one encoding of the body, or a route added them for the handler.
 _NOT_SENT_ON = (
     b"accept-encoding", b"connection", b"content-length", b"content-type", b"expect", b"explain", b"host",
-    b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"url_path", ROUTE_HEADER,
+    b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"url_path",
 )  # fmt: skip
 
 
@@ -197,11 +198,16 @@ def _over_http(request: Input, given: Sequence[Header]) -> tuple[list[Header], b
         if (b"explain", b"True") in call.headers:
             raise NoAnswer("It asked for an explanation, which a prediction URL does not give.")
         own = [each for each in call.headers if each[0].lower() not in _NOT_SENT_ON and each[1] != HIDDEN.encode()]
+        file_names = json.loads(dict(own).get(FILES_HEADER, b"{}"))
+        own = [each for each in own if not each[0].startswith(INTERNAL)]
         if [name for name, _, _ in call.inputs] == ["body"] or not call.inputs:
             _, media_type, content = call.inputs[0] if call.inputs else ("", "", b"")
         else:
             # Only a part with a file name is decoded by its type.
-            files = [(name, (name if kind else None, value, kind or None)) for name, kind, value in call.inputs]
+            files = [
+                (name, (file_names.get(name) or name if kind else None, value, kind or None))
+                for name, kind, value in call.inputs
+            ]
             form = httpx.Request("POST", "/", files=files)
             media_type, content = form.headers["Content-Type"], form.read()
     if media_type:

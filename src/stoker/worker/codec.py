@@ -9,6 +9,7 @@ from typing import Any
 
 from stoker.wire.media_types import JSON, parse_media_type
 from stoker.wire.orders import Header, Input
+from stoker.wire.protocols import INTERNAL
 
 _from_json = json.JSONDecoder().decode
 
@@ -19,7 +20,8 @@ def read_headers(headers: list[Header], media_types: list[tuple[str, str]]) -> d
     for input_name, media_type in media_types:
         found[input_name] = {"content-type": media_type.partition(";")[0]}
     for name, value in headers:
-        found[name.decode("latin-1")] = value.decode("utf-8", "replace")
+        if not name.startswith(INTERNAL):
+            found[name.decode("latin-1")] = value.decode("utf-8", "replace")
     return found
 
 

@@ -1,5 +1,6 @@
 """Turns an HTTP request for a prediction into a call. Stoker's own server and the Ray gateway both do it here."""
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -16,7 +17,7 @@ from stoker.domain.backend import Backend
 from stoker.domain.call import Call
 from stoker.domain.secrets import fields_without_keys, headers_without_keys
 from stoker.wire.orders import Header, Input
-from stoker.wire.protocols import QUERY_HEADER
+from stoker.wire.protocols import FILES_HEADER, QUERY_HEADER
 
 _VALUES = re.compile(rb"=[^&]*")
 
@@ -32,7 +33,10 @@ async def read_inputs(
     """A request's inputs, and its headers as they fit them. `fields` are the same headers, by lower-case name."""
     body = await read_body(receive, fields, limit)
     media_type, encoding = fields.get(b"content-type", b"").decode("latin-1"), fields.get(b"content-encoding", b"")
-    inputs = await split_body(body, media_type, encoding, settings.decode_input_request)
+    file_names: dict[str, str] = {}
+    inputs = await split_body(body, media_type, encoding, settings.decode_input_request, file_names)
+    if file_names:
+        headers = [*headers, (FILES_HEADER, json.dumps(file_names).encode())]
     return as_inflated(headers, body) if encoding else headers, inputs
 
 

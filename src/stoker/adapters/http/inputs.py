@@ -32,6 +32,7 @@ _MAY_BE_TEXT = re.compile(rb"[^&=]+=[^&\s]*\s[^&]*|(?![a-z_]+=$)(?:[\w+-]{4})*(?
 # People type `curl -d 'text=a fine film'`, and no text of theirs begins so by chance.
 _USUAL_FIELD = re.compile(rb"(?i)(data|body|text|input|prompt|query|question|sentence|message|content)s?=")
 _MOST_SHOWN = 80
+_LONGEST_NAME, _MOST_FILE_NAMES = 255, 100  # they go in a header, whose size no budget counts
 
 # It warns of each broken body, which is the client's to hear.
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
@@ -82,8 +83,13 @@ def looks_like_json(body: bytes) -> bool:
 
 
 async def split_body(
-    body: bytes, content_type: str, content_encoding: bytes = b"", decodes: bool = True
+    body: bytes,
+    content_type: str,
+    content_encoding: bytes = b"",
+    decodes: bool = True,
+    file_names: dict[str, str] | None = None,
 ) -> list[Input]:
+    """Fills `file_names` with the names of a form's files, by field."""
     if _STILL_COMPRESSED.search(content_encoding):  # only the handler can undo it, so the type does not apply yet
         return [("body", "application/octet-stream", body)]
     kind = parse_media_type(content_type)
@@ -92,7 +98,8 @@ async def split_body(
         if not boundary:
             raise BadRequest("Invalid multipart body.", "Its Content-Type names no boundary.")
         is_slow = len(body) > _THREAD_ABOVE and body.count(b"--" + boundary) > _THREAD_ABOVE_PARTS
-        return await asyncio.to_thread(_parts, body, boundary) if is_slow else _parts(body, boundary)
+        names = {} if file_names is None else file_names
+        return await asyncio.to_thread(_parts, body, boundary, names) if is_slow else _parts(body, boundary, names)
     if kind.name == _FORM:  # `curl -d` and urllib label everything as a form
         if looks_like_json(body):
             return [whole_body(JSON + content_type.lstrip()[len(_FORM) :], body, decodes)]
@@ -233,7 +240,14 @@ def _without_preamble(body: bytes, boundary: bytes) -> bytes:
     return body if body.startswith(b"--" + boundary) else body[body.find(b"\n--" + boundary) + 1 :]
 
 
-def _parts(body: bytes, boundary: bytes) -> list[Input]:
+def _file_name(sent: bytes) -> str:
+    """Without its folders, so that a handler that saves a file under its name stays in the folder that it chose."""
+    name = sent.replace(b"\\", b"/").rpartition(b"/")[2][-_LONGEST_NAME:]
+    name = re.sub(rb"[\x00-\x1f\x7f]", b"", name)
+    return "" if name in (b".", b"..") else name.decode(errors="replace")
+
+
+def _parts(body: bytes, boundary: bytes, file_names: dict[str, str]) -> list[Input]:
     inputs: list[Input] = []
     head: list[bytearray] = []  # names and values in turn
     content: list[bytes] = []
@@ -254,6 +268,8 @@ def _parts(body: bytes, boundary: bytes) -> list[Input]:
         # As in TorchServe, only a file is decoded by its type.
         if b"filename" in options or re.search(rb"(?i);\s*filename\*=", disposition):
             inputs.append(_checked_input(name, content_type, value))
+            if len(name) <= _LONGEST_NAME and len(file_names) < _MOST_FILE_NAMES:
+                file_names[name] = _file_name(options.get(b"filename", b""))
         else:
             kind = parse_media_type(content_type)
             inputs.append((name, "", _as_utf8(name, kind, value) if kind.is_text else value))

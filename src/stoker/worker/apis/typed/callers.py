@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import json
 from typing import Any, Protocol
+from urllib.parse import quote
 
 from stoker.wire import frames
 from stoker.wire.media_types import JSON
 from stoker.wire.orders import Header
+from stoker.wire.protocols import INTERNAL
 from stoker.wire.reports import Trouble
 from stoker.worker.apis.protocol import Clients, Refusal
 from stoker.worker.apis.typed.reading import Invalid, header
 from stoker.worker.apis.typed.values import Reject, Request
-from stoker.worker.apis.typed.writing import BadResult, StreamWriter, Writer, whole_reply
+from stoker.worker.apis.typed.writing import EVENTS, BadResult, StreamWriter, Writer, whole_reply
 from stoker.worker.diagnostics import evidence
 
 
@@ -24,8 +26,13 @@ def refusal_of(reject: Reject) -> Refusal:
 
 
 @functools.lru_cache(maxsize=64)
-def _head(media_type: str) -> bytes:
-    return frames.pack_head("", {"content-type": media_type})
+def _head(media_type: str, file_name: str = "") -> bytes:
+    headers = {"content-type": media_type}
+    if file_name:
+        headers["content-disposition"] = f"attachment; filename*=UTF-8''{quote(file_name, safe='', errors='replace')}"
+    if media_type == EVENTS:
+        headers["x-accel-buffering"] = "no"  # or nginx holds events back until its buffer is full
+    return frames.pack_head("", headers)
 
 
 class Outbox:
@@ -74,19 +81,20 @@ class Caller:
 
     def request(self, request_id: str) -> Request:
         """For a handler that asks for it."""
-        headers = {name.decode("latin-1").lower(): value.decode(errors="replace") for name, value in self.headers}
+        shown = (each for each in self.headers if not each[0].startswith(INTERNAL))
+        headers = {name.decode("latin-1").lower(): value.decode(errors="replace") for name, value in shown}
         return Request(request_id, headers, functools.partial(self._outbox.clients.has_left, self._index))
 
     def answer(self, writer: Writer, result: Any) -> None:
         # Only a picture depends on that header, and looking for it would slow every request.
         accept = header(self.headers, b"accept") if hasattr(result, "getbands") else ""
-        media_type, body = whole_reply(writer, result, accept)
-        self.send(_head(media_type), body)
+        media_type, file_name, body = whole_reply(writer, result, accept)
+        self.send(_head(media_type, file_name), body)
 
     def send_piece(self, writer: Writer, piece: Any) -> None:
         stream = self._stream_of(writer)
         body = stream.write(piece)
-        self.send(_head(stream.media_type), body, more=True)
+        self.send(_head(stream.media_type, stream.file_name), body, more=True)
         self._outbox.flush()
 
     def end_stream(self, writer: Writer) -> None:

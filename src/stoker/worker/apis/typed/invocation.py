@@ -29,6 +29,8 @@ class _Item(NamedTuple):
 
     recipient: Recipient
     arguments: dict[str, Any]
+    call: int  # the request's place in the batch
+    number: int  # the item's place in its request
 
 
 class TypedInvocation(Invocation):
@@ -69,7 +71,7 @@ class TypedInvocation(Invocation):
                 for_openai.append((caller, call))
                 continue
             try:
-                items += self._open(caller, call)
+                items += self._open(caller, index)
             except Exception as error:
                 self._fail(caller, error)
         self._outbox.clients.inputs_decoded()
@@ -85,9 +87,10 @@ class TypedInvocation(Invocation):
             await self._api.openai.serve(for_openai, self._outbox, is_alone=len(self._calls) == 1)
         return Finished(self._outbox.results)
 
-    def _open(self, caller: Caller, call: WireCall) -> list[_Item]:
-        signature = self._api.signature
-        items = [_Item(recipient, signature.arguments(value)) for recipient, value in self._api.read(caller, call)]
+    def _open(self, caller: Caller, index: int) -> list[_Item]:
+        signature, call = self._api.signature, self._calls[index]
+        found = enumerate(self._api.read(caller, call))
+        items = [_Item(recipient, signature.arguments(value), index, number) for number, (recipient, value) in found]
         if signature.request_name:
             request = caller.request(call[0])
             for item in items:
@@ -155,10 +158,14 @@ class TypedInvocation(Invocation):
         else:
             return await self._hand_out(recipients, results)
         # Nothing says whose request was refused, and the others must neither fail nor read the message.
+        afresh: dict[int, list[_Item]] = {}  # the handler may have changed its arguments in place
         for item in items:
             try:
                 if item.recipient.is_waiting:
-                    await self._predict_batch([item])
+                    if item.call not in afresh:
+                        caller = Caller(self._outbox, item.call, self._calls[item.call][1])
+                        afresh[item.call] = self._open(caller, item.call)
+                    await self._predict_batch([afresh[item.call][item.number]._replace(recipient=item.recipient)])
             except Exception as error:
                 self._fail(item.recipient, error)
 
@@ -269,7 +276,8 @@ def _one_for_each(results: Any, count: int) -> list[Any]:
     if isinstance(results, Reject):
         raise results
     is_array = hasattr(results, "dtype") and len(getattr(results, "shape", ())) > 0
-    if not (is_array or isinstance(results, (list, tuple))):
+    # Not a tuple: in a batch of two, `return labels, scores` would give the first client everybody's labels.
+    if not (is_array or isinstance(results, list)):
         raise BadResult(f"predict_batch must give a list, and gave {type(results).__name__}.")
     if len(results) != count:
         raise BadResult(f"predict_batch was given {count} requests, and gave {len(results)} results.")

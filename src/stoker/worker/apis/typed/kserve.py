@@ -11,7 +11,7 @@ from stoker.wire import frames
 from stoker.wire.orders import Load, WireCall
 from stoker.worker.apis.typed import media
 from stoker.worker.apis.typed.callers import Caller, Recipient
-from stoker.worker.apis.typed.reading import BODY, Invalid, Reader, header, value_of
+from stoker.worker.apis.typed.reading import BODY, Invalid, Reader, header, parse_json, value_of
 from stoker.worker.apis.typed.schemas import ANYTHING, Schema
 from stoker.worker.apis.typed.values import Reject
 from stoker.worker.apis.typed.writing import BadResult, Writer, as_file
@@ -19,6 +19,9 @@ from ts.torch_handler.request_envelope import _tensors
 
 _JSON_LENGTH = "inference-header-content-length"
 _CONTAINERS = {"array", "tensor", "any"}
+_KEYS_OF_V1 = ("instances", "parameters", "id", "model_name", "signature_name")
+# The protocol's own parameters, which Triton's, KServe's and MLServer's clients send. They change no answer.
+_PARAMETERS_OF_V2 = ("binary_data_output", "content_type", "headers", "priority", "timeout")
 
 
 class _InProtocol:
@@ -43,7 +46,7 @@ class _InProtocol:
 
 def _document(content: bytes, key: str, **options: Any) -> dict[str, Any]:
     try:
-        document = json.loads(content, **options)
+        document = parse_json(content, **options)
     except (ValueError, RecursionError) as error:
         raise Invalid((BODY, f"Invalid JSON: {error}")) from None
     if not (isinstance(document, dict) and isinstance(document.get(key), list)):
@@ -66,7 +69,9 @@ def _body_of(call: WireCall) -> bytes:
 
 def read_v1(reader: Reader, caller: Caller, call: WireCall, order: Load) -> list[tuple[Recipient, Any]]:
     """Each instance is what one request would hold. The request's `parameters` are fields of every instance."""
-    document = _document(_body_of(call), "instances", object_hook=lambda o: o["b64"] if [*o] == ["b64"] else o)
+    document = _document(_body_of(call), "instances", object_hook=_decoded)
+    if unknown := [name for name in document if name not in _KEYS_OF_V1]:
+        raise Invalid(*((name, "Send a field in each instance, or under parameters") for name in unknown))
     shared, count = _parameters(document), len(document["instances"])
     if not count:
         raise Invalid(("instances", "List should have at least 1 item"))
@@ -82,6 +87,13 @@ def read_v1(reader: Reader, caller: Caller, call: WireCall, order: Load) -> list
             raise Invalid(*named) from None
         values.append((_Instance(caller, predictions, number, count), value))
     return values
+
+
+def _decoded(found: dict[str, Any]) -> Any:
+    """The protocol writes bytes as `{"b64": ...}`."""
+    if [*found] != ["b64"] or not isinstance(found["b64"], str):
+        return found
+    return media.from_base64(found["b64"])
 
 
 class _Instance(_InProtocol):
@@ -126,12 +138,19 @@ def read_v2(reader: Reader, caller: Caller, call: WireCall, order: Load) -> list
         if len({tensor["name"] for tensor in named}) < len(named):
             raise Invalid((key, "Each should have a name of its own"))
     tensors, schema = document["inputs"], reader.schema
+    given = _parameters(document).items()
+    value: Any = {name: each for name, each in given if name in schema.fields or not _is_the_protocols(name)}
     if len(tensors) == 1 and tensors[0]["name"] not in schema.fields and _may_be_the_body(tensors[0], schema):
+        if value:
+            raise Invalid(*((name, "The one tensor is the whole body, so it takes no parameter") for name in value))
         value = _read_tensor(tensors[0], schema, binary)
     else:
-        value = {name: given for name, given in _parameters(document).items() if name in schema.fields}
         value.update((t["name"], _read_tensor(t, schema.fields.get(t["name"], ANYTHING), binary)) for t in tensors)
     return [(_Inference(caller, document, call[0], order), reader.validate(value))]
+
+
+def _is_the_protocols(parameter: str) -> bool:
+    return parameter in _PARAMETERS_OF_V2 or parameter.startswith(("sequence_", "triton_"))
 
 
 def _may_be_the_body(tensor: dict[str, Any], schema: Schema) -> bool:

@@ -8,7 +8,7 @@ import io
 import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, EncodedBytes
@@ -29,14 +29,16 @@ _IN_WORDS = {"b": "true or false", "U": "strings", "O": "strings"}
 
 
 class Upload(bytes):
-    """Bytes that came as they are, and not inside JSON. It knows their media type."""
+    """Bytes that came as they are, and not inside JSON. It knows their media type and their file's name."""
 
-    media_type = OCTETS
+    media_type, name = OCTETS, ""
 
     @classmethod
-    def of(cls, content: bytes, media_type: str) -> Upload:
+    def of(cls, content: bytes, media_type: str, name: str = "") -> Upload:
+        if isinstance(content, cls):
+            return content
         upload = cls(content)
-        upload.media_type = media_type or OCTETS
+        upload.media_type, upload.name = media_type or OCTETS, name
         return upload
 
 
@@ -69,6 +71,9 @@ class _Marker:
         if note := _note_for(annotation, is_in_class):
             self._marks += 1
             return Annotated[annotation, note]
+        if origin is Iterable and arguments and not is_in_class:
+            # pydantic would validate the items only as the handler takes them.
+            return types.GenericAlias(list, self.mark(arguments[0], is_in_class))
         if origin and origin is not Literal:
             inside = tuple(self.mark(argument, is_in_class) for argument in arguments)
             if all(new is old for new, old in zip(inside, arguments)):
@@ -257,11 +262,11 @@ def _as_file(value: Any) -> File:
     if isinstance(value, File):
         return value
     if isinstance(value, (bytes, bytearray)):
-        return File(bytes(value), getattr(value, "media_type", OCTETS))
+        return File(bytes(value), getattr(value, "media_type", OCTETS), getattr(value, "name", ""))
     if isinstance(value, str):
         head, _, data = value.partition(";base64,") if value.startswith("data:") else ("", "", value)
         try:
-            content = base64.b64decode("".join(data.split()), altchars=b"-_", validate=True)
+            content = from_base64(data)
         except ValueError:
             pass
         else:
@@ -299,6 +304,10 @@ def picture_file(picture: Any, accept: str = "") -> File:
         picture = picture.convert("RGB")
     picture.save(saved, name)
     return File(saved.getvalue(), f"image/{name}")
+
+
+def from_base64(text: str) -> bytes:
+    return base64.b64decode("".join(text.split()), altchars=b"-_", validate=True)
 
 
 def as_base64(content: bytes) -> str:

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from stoker.wire.media_types import JSON, parse_media_type
 from stoker.wire.orders import Header, Input
+from stoker.wire.protocols import FILES_HEADER
 from stoker.worker.apis.typed.media import NPY_MAGIC, Upload
 from stoker.worker.apis.typed.schemas import ANYTHING, Schema
 from stoker.worker.apis.typed.signature import Signature
@@ -48,12 +49,31 @@ def header(headers: list[Header], name: bytes) -> str:
     return next((value.decode("latin-1") for key, value in headers if key.lower() == name), "")
 
 
+def with_file_names(headers: list[Header], inputs: list[Input]) -> list[Input]:
+    names = json.loads(header(headers, FILES_HEADER) or "{}")
+    return [(n, kind, Upload.of(content, kind, names[n]) if n in names else content) for n, kind, content in inputs]
+
+
+def parse_json(content: bytes | str, **options: Any) -> Any:
+    """Raises ValueError for half of a surrogate pair too. No tokenizer takes one, so it would fail a whole batch."""
+    text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
+    value = json.loads(text, **options)
+    if "\\ud" in text or "\\uD" in text:
+        try:
+            json.dumps(value, ensure_ascii=False, default=lambda _: None).encode()
+        except UnicodeEncodeError:
+            raise ValueError("a string has half of a surrogate pair, as when an emoji is cut in two") from None
+    return value
+
+
 class Reader:
     """Owns the rules by which a body, a form or gRPC's inputs become the value that one handler takes."""
 
     def __init__(self, signature: Signature) -> None:
         self.schema = signature.input.schema
         self._signature, self._validator = signature, signature.input.adapter.validator
+        self._extra = signature.input.extra
+        self._takes_text_or_file = bool(self.schema.kinds & {"string", "binary"})
         # A file that happens to hold JSON is still a file.
         self._takes_any_file = self.schema.kinds == {"binary"} and "image/*" not in str(self.schema.document)
 
@@ -62,9 +82,14 @@ class Reader:
         if len(inputs) == 1 and inputs[0][0] == BODY and inputs[0][1] == JSON and BODY not in self.schema.fields:
             return self._whole(JSON, inputs[0][2])
         sent_as = parse_media_type(header(headers, b"content-type")).name
+        if sent_as == "multipart/form-data" and self.schema.has_files:
+            inputs = with_file_names(headers, inputs)
         name, media_type, content = inputs[-1] if inputs else (BODY, "", b"")
         is_form = sent_as == "multipart/form-data" or (sent_as == _FORM and not media_type)
         if name == BODY and not is_form and (sent_as or not inputs or BODY not in self.schema.fields):
+            has_default = self._signature.default is not inspect.Parameter.empty
+            if not content and sent_as in ("", _FORM) and self._takes_text_or_file and not has_default:
+                raise Invalid((BODY, "The request has no body. To send an empty one, give it a Content-Type"))
             return self._whole(media_type, content)  # any inputs before it are the fields of a query
         if "model_name" not in self.schema.fields:  # it chose the model
             inputs = [each for each in inputs if each[0] != "model_name"]
@@ -79,13 +104,14 @@ class Reader:
     def check_query(self, names: bytes) -> None:
         """An option in the query would be ignored, and the answer would be to another question."""
         sent = [unquote_plus(name) for name in names.decode("latin-1").split("&")]
-        if misplaced := [name for name in sent if name in self.schema.fields and name != "model_name"]:
+        taken = {*self.schema.fields, *self._signature.names} - {"model_name"}
+        if misplaced := [name for name in sent if name in taken]:
             raise Invalid(*((name, "Send the field in the body, and not in the query") for name in misplaced))
 
     def validate(self, value: Any) -> Any:
         """For a value that did not come as JSON text. It is not strict, since a form has nothing but text."""
         try:
-            return self._validator.validate_python(value, strict=False)
+            return self._validator.validate_python(value, strict=False, extra=self._extra)
         except ValidationError as error:
             raise Invalid(*problems_of(error)) from None
 
@@ -103,18 +129,28 @@ class Reader:
         kind = parse_media_type(media_type)
         if self._takes_any_file or not (kind.name == JSON or kind.name.endswith("+json")):
             value = value_of(self.schema, BODY, media_type, content)
-            if not isinstance(value, (dict, list)):
+            if not (isinstance(value, (dict, list)) or self._is_wrapped(value, kind.name)):
                 if self.schema.kinds == {"object"}:
                     raise Invalid((BODY, "Input should be a JSON object, or a form with its fields"))
                 return self.validate(value)
         try:
             is_plain = not kind.charset and not content.startswith(codecs.BOM_UTF8)
-            return self._validator.validate_json(content if is_plain else _text(BODY, media_type, content))
+            text = content if is_plain else _text(BODY, media_type, content)
+            return self._validator.validate_json(text, extra=self._extra)
         except ValidationError as error:
             problems = problems_of(error)
         if content.lstrip().startswith(b"{") and not self.schema.kinds & {"object", "any"} and problems[0][0] == BODY:
             problems[0] = BODY, f"{problems[0][1]}. Send the value itself as the body, with no object around it"
         raise Invalid(*problems)
+
+    def _is_wrapped(self, value: Any, media_type: str) -> bool:
+        """Whether a body that is not labelled as text is `{"text": ...}`, for a handler that takes `text` alone."""
+        if not isinstance(value, str) or media_type.startswith("text/") or not value.lstrip().startswith("{"):
+            return False
+        try:
+            return self._signature.names[0] in json.loads(value)
+        except (ValueError, RecursionError):
+            return False
 
     def _fields(self, inputs: list[Input]) -> dict[str, Any]:
         sent: dict[str, list[tuple[str, bytes]]] = {}
@@ -149,7 +185,7 @@ def value_of(schema: Schema, name: str, media_type: str, content: bytes) -> Any:
     if takes_text and (kind.name == "text/plain" or not is_structure):
         return text
     try:
-        return json.loads(text)
+        return parse_json(text)
     except (ValueError, RecursionError) as error:
         if is_structure and not takes_text:
             raise Invalid((name, f"Invalid JSON: {error}")) from None

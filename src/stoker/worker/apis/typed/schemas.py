@@ -69,6 +69,16 @@ class Schema:
         return {name: Schema(part, self._definitions) for properties in parts for name, part in properties}
 
     @functools.cached_property
+    def has_files(self) -> bool:
+        return any("binary" in part.kinds | part.items.kinds for part in (self, *self.fields.values()))
+
+    def close_objects(self) -> None:
+        """Says of each class that it takes no other fields."""
+        for part in (self.document, *self._definitions.values()):
+            if "properties" in part:
+                part.setdefault("additionalProperties", False)
+
+    @functools.cached_property
     def items(self) -> Schema:
         return Schema(next((o["items"] for o in self.options if o.get("items")), {}), self._definitions)
 

@@ -6,7 +6,7 @@ import collections.abc as abc
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 from pydantic.fields import FieldInfo
@@ -26,6 +26,7 @@ class Type(NamedTuple):
 
     adapter: TypeAdapter[Any]
     schema: Schema
+    extra: Literal["forbid"] | None = None  # what becomes of unknown fields. None leaves it to each class.
 
 
 class Signature:
@@ -43,7 +44,7 @@ class Signature:
         hints = self._hints(function)
         parameters = list(inspect.signature(function).parameters.values())
         types = {parameter.name: self._type_of(parameter, hints) for parameter in parameters}
-        self.request_name = next((name for name, hint in types.items() if hint is Request), None)
+        self.request_name = next((name for name, hint in types.items() if is_request(hint)), None)
         parameters = [parameter for parameter in parameters if parameter.name != self.request_name]
         self.names = [parameter.name for parameter in parameters]
         self.has_fields = len(parameters) != 1
@@ -106,7 +107,7 @@ class Signature:
                 self.default = parameter.default.get_default(call_default_factory=True)
         elif not self.is_batched:
             self.default = parameter.default
-        return _typed(annotation, "validation")
+        return _strict(_typed(annotation, "validation"))
 
     def _fields(self, parameters: list[inspect.Parameter], types: dict[str, Any]) -> Type:
         # Numbered, because a parameter may have a name that a model's field may not, such as `json` or `model_config`.
@@ -114,15 +115,20 @@ class Signature:
         for number, parameter in enumerate(parameters):
             default = parameter.default
             is_required = default is _EMPTY or (self.is_batched and not isinstance(default, FieldInfo))
-            hint = Annotated[marked(types[parameter.name]), Field(alias=parameter.name)]  # type: ignore[valid-type]
+            hint = marked(types[parameter.name])
+            if not any(getattr(note, "alias", None) for note in getattr(hint, "__metadata__", ())):
+                hint = Annotated[hint, Field(alias=parameter.name)]
             fields[f"field{number}"] = hint if is_required else (hint, default)
-        # A misspelt option would otherwise be ignored, and the answer would be to another question.
-        return _typed(create_model("Request", __config__=ConfigDict(extra="forbid"), **fields), "validation")
+        model = create_model("Request", __config__=ConfigDict(extra="forbid"), **fields)
+        return _strict(_typed(model, "validation"))
 
     def _split_result(self, annotation: Any) -> tuple[Any, Any]:
         """The type of one request's whole reply and that of a piece of its stream. Either may be missing."""
         if self.is_generator:
-            piece = next(iter(get_args(annotation)), Any)
+            is_of_pieces = (get_origin(annotation) or annotation) in (*_STREAMS, abc.Iterable, type(None))
+            piece = next(iter(get_args(annotation)), Any) if is_of_pieces else annotation
+            if not (is_of_pieces or self.is_batched) and (item := _item_of(annotation)) is not _EMPTY:
+                piece = Union[item, annotation]  # `-> list[str]` may mean the whole stream or one piece
             return _EMPTY, _union(_options(self._of_one(piece), but_for=type(None) if self.is_batched else Reject))
         annotation = self._of_one(annotation)
         if annotation is Any:
@@ -146,6 +152,27 @@ def _typed(annotation: Any, mode: Any) -> Type:
             raise
         adapter = TypeAdapter(annotation)
     return Type(adapter, Schema.of(adapter, mode))
+
+
+def _strict(taken: Type) -> Type:
+    """A misspelt field is refused, or the answer would be to another question. A class that wants otherwise says so."""
+    if _keeps_extra_fields(taken.adapter.core_schema):
+        return taken
+    taken.schema.close_objects()
+    return taken._replace(extra="forbid")
+
+
+def _keeps_extra_fields(part: Any) -> bool:
+    if isinstance(part, dict):
+        return part.get("extra_fields_behavior") in ("allow", "ignore") or _keeps_extra_fields([*part.values()])
+    return isinstance(part, (list, tuple)) and any(map(_keeps_extra_fields, part))
+
+
+def is_request(annotation: Any) -> bool:
+    """`Request | None` too, or it would be a field, and a client could write its own headers there."""
+    if get_origin(annotation) is Annotated:
+        return is_request(get_args(annotation)[0])
+    return annotation is Request or (get_origin(annotation) in UNIONS and any(map(is_request, get_args(annotation))))
 
 
 def _item_of(annotation: Any) -> Any:

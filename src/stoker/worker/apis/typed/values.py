@@ -26,6 +26,7 @@ class File:
 
     content: bytes = field(repr=False)
     media_type: str = "application/octet-stream"
+    name: str = ""  # of a file in a form, without its folders; of a reply, the name to save it under
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class StreamWriter:
     """Owns the form of one stream, which its type, its first piece and the client's Accept header decide."""
 
     def __init__(self, writer: Writer, accept: str) -> None:
-        self._writer, self._has_begun = writer, False
+        self._writer, self._has_begun, self.file_name = writer, False, ""
         kinds = writer.schema.kinds
         self._may_be_text = kinds in ({"string"}, {"any"})
         self.media_type = EVENTS if EVENTS in accept.lower() else TEXT if kinds == {"string"} else LINES
@@ -79,7 +79,7 @@ class StreamWriter:
         if not self._has_begun:
             self._has_begun, self._is_bytes = True, bool(file)
             if file:
-                self.media_type = file.media_type
+                self.media_type, self.file_name = file.media_type, file.name
             elif self.media_type == LINES and self._may_be_text and isinstance(value, str):
                 self.media_type = TEXT
         if self._is_bytes != bool(file) or (self.media_type == TEXT and not file and not isinstance(value, str)):
@@ -91,10 +91,11 @@ class StreamWriter:
         return (b"data: %s\n\n" if self.media_type == EVENTS else b"%s\n") % self._writer.as_json(value)
 
 
-def whole_reply(writer: Writer, result: Any, accept: str) -> tuple[str, bytes]:
+def whole_reply(writer: Writer, result: Any, accept: str) -> tuple[str, str, bytes]:
+    """The media type, the file's name if there is one, and the body."""
     value = writer.checked(result)
     file = as_file(value, accept)
-    return (file.media_type, file.content) if file else (JSON, writer.as_json(value))
+    return (file.media_type, file.name, file.content) if file else (JSON, "", writer.as_json(value))
 
 
 def _not_finite(value: Any) -> str | None:

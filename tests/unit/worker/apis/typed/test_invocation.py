@@ -4,6 +4,7 @@ import pytest
 
 from stoker import Reject
 from stoker.wire import page
+from stoker.wire.protocols import KSERVE_V1
 from support.typed import Handler, as_json
 
 either_kind = pytest.mark.parametrize("define", ["def", "async def"])
@@ -159,3 +160,37 @@ def test_a_batch_streams_side_by_side(source):
 
 def test_a_prediction_is_never_passed_off_as_an_explanation():
     assert Handler("def predict(n: int): return n")(as_json(1, explain="True")).status == 404
+
+
+def test_a_request_that_runs_again_has_arguments_that_the_handler_has_not_changed():
+    handler = Handler(
+        """
+        def predict_batch(rows: list[np.ndarray]) -> list[float]:
+            for row in rows:
+                row /= 10
+                if row[0] < 0:
+                    raise Reject("Negative.")
+            return [row[0] for row in rows]
+    """,
+        batch_size=4,
+    )
+    several = as_json({"instances": [[20.0], [30.0]]}, headers=[KSERVE_V1])
+    one, both, refused = handler.batch(as_json([10.0]), several, as_json([-1.0]))
+    assert (one.json, both.json, refused.status) == (1, {"predictions": [2, 3]}, 400)
+
+
+def test_two_lists_are_not_taken_for_the_results_of_two_requests():
+    handler = Handler("def predict_batch(names: list[str]): return names, [len(name) for name in names]")
+    for outcome in handler.batch(as_json("ann"), as_json("bob")):
+        assert "must give a list" in outcome.bad_result
+
+
+@pytest.mark.parametrize("annotation", ["Score", "Iterator[Score]", "list[Score]"])
+def test_a_generator_may_be_annotated_with_the_type_of_its_pieces(annotation):
+    source = f"class Score(BaseModel):\n    a: int\ndef predict(n: int) -> {annotation}: yield dict(a=n, secret=2)"
+    assert Handler(source)(as_json(1)).body == b'{"a":1}\n'
+
+
+def test_a_proxy_is_told_not_to_hold_events_back():
+    outcome = Handler("def predict(n: int): yield n")(as_json(1, accept="text/event-stream"))
+    assert outcome.headers["x-accel-buffering"] == "no"

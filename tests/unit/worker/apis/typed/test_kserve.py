@@ -80,3 +80,29 @@ def test_a_stream_is_refused():
     handler = Handler("def predict(n: int): yield n")
     for call in (v1(1), v2(tensor("n", "INT64", [1], [1]))):
         assert "Use /predictions" in handler(call).report["message"]
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    fields, lone = (
+        Handler("def predict(a: str, top_k: int = 3): return top_k"),
+        Handler("def predict(b: str): return b"),
+    )
+    text = tensor("a", "BYTES", [1], ["a"])
+    assert [*fields(v1({"a": "a"}, top_k=1)).fields] == ["top_k"]
+    assert fields(v1({"a": "a"}, signature_name="serving_default")).json == {"predictions": [3]}
+    for handler in fields, lone:
+        assert [*handler(v2(text, parameters={"topk": 1})).fields] == ["topk"]
+        assert handler(v2(text, parameters={"priority": 1, "sequence_id": 2, "content_type": "str"})).status == 200
+
+
+@pytest.mark.parametrize("annotation, value", [("str", "'a'"), ("bytes", "b'a'"), ("Any", "b'a'")])
+def test_b64_is_decoded_whatever_type_takes_it(annotation, value):
+    handler = Handler(f"class A(BaseModel):\n    a: {annotation}\ndef predict(given: A): return repr(given.a)")
+    assert handler(v1({"a": {"b64": "YQ=="}})).json == {"predictions": [value]}
+    assert handler(v1({"a": {"b64": "!"}})).status == 422
+
+
+def test_half_of_an_emoji_fails_only_its_own_request():
+    handler = Handler("def predict_batch(texts: list[str]): return [len(text.encode()) for text in texts]")
+    outcomes = handler.batch(as_json("a"), v1("\ud83d"), v2(tensor("a", "BYTES", [1], ["\ud83d"])), v1("😀"))
+    assert [outcome.status for outcome in outcomes] == [200, 422, 422, 200]

@@ -7,6 +7,7 @@ import numpy
 import pytest
 from PIL import Image
 
+from stoker.wire.protocols import FILES_HEADER, QUERY_HEADER
 from support.typed import Handler, as_json, form, request
 
 FORM = "application/x-www-form-urlencoded"
@@ -155,7 +156,7 @@ def test_a_picture_arrives_decoded_and_upright(call):
 def test_a_broken_or_huge_picture_is_refused(monkeypatch):
     handler = taking("Image.Image", "value.size")
     for content in (b"", b"text", picture("JPEG", (99, 99))[:-50], picture("EPS")):
-        assert "whole picture" in handler(request(content)).fields["body"]
+        assert "whole picture" in handler(request(content, "image/png")).fields["body"]
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 2)
     assert "at most 2 pixels" in handler(request(picture())).fields["body"]
 
@@ -229,3 +230,85 @@ def test_a_model_may_hold_a_class_that_holds_a_file():
 def test_a_request_parameter_is_no_field():
     handler = Handler("def predict(n: int, r: Request): return [n, r.id, r.headers['x-user'], r.is_cancelled()]")
     assert handler(as_json(1, X_User="a")).json == [1, "id-0", "a", False]
+
+
+OPTIONS = """
+class Inner(BaseModel):
+    k: int = 1
+@dataclasses.dataclass
+class Options:
+    top_k: int = 3
+    inner: Optional[Inner] = None
+def predict(options: Options): return options.top_k
+"""
+
+
+@pytest.mark.parametrize(
+    "call, name",
+    [
+        (as_json({"topk": 1}), "topk"),
+        (as_json({"options": {"top_k": 1}}), "options"),
+        (as_json({"inner": {"K": 2}}), "inner.K"),
+        (form(("topk", b"1")), "topk"),
+    ],
+)
+def test_a_field_that_a_class_lacks_is_refused(call, name):
+    handler = Handler(OPTIONS)
+    assert [*handler(call).fields] == [name]
+    assert handler.api.schema()["input"]["additionalProperties"] is False
+
+
+@pytest.mark.parametrize("extra, kept", [("ignore", {"a": 1}), ("allow", {"a": 1, "b": 2})])
+def test_a_class_may_ask_for_other_fields(extra, kept):
+    handler = Handler(f"class A(BaseModel, extra='{extra}'):\n    a: int\ndef predict(all: list[A]): return all")
+    assert handler(as_json([{"a": 1, "b": 2}])).json == [kept]
+    assert handler.api.schema()["input"]["$defs"]["A"].get("additionalProperties") is not False
+
+
+@pytest.mark.parametrize("annotation", ["str", "bytes", "File"])
+def test_a_forgotten_body_is_not_taken_for_an_empty_one(annotation):
+    handler = taking(annotation)
+    assert "no body" in handler(request()).fields["body"]
+    assert "not in the query" in handler(request(headers=[(QUERY_HEADER, b"value")])).fields["value"]
+    assert handler(request("", "text/plain")).status == handler(form(("value", b""))).status == 200
+
+
+def test_wrapped_text_is_refused_unless_it_is_labelled_as_text():
+    handler, wrapped = taking("str", "value"), '{"value": "a"}'
+    for call in request(wrapped), request(wrapped, "application/octet-stream"), ([], [("data", "", wrapped.encode())]):
+        assert "no object around it" in handler(call).fields["body"]
+    assert handler(request(wrapped, "text/plain")).json == wrapped
+    assert handler(request('{"other": 1}')).json == '{"other": 1}'
+
+
+@pytest.mark.parametrize("annotation", ["Request", "Optional[Request] = None", "Annotated[Request, 'a note']"])
+def test_a_client_cannot_write_the_request_that_a_handler_sees(annotation):
+    handler = Handler(f"def predict(a: int, b: int, request: {annotation}): return request.headers")
+    call = as_json({"a": 1, "b": 2}, headers=[(QUERY_HEADER, b"trace")], x_user="ann")
+    assert handler(call).json == {"content-type": "application/json", "x-user": "ann"}
+    assert [*handler(as_json({"a": 1, "b": 2, "request": {"id": "", "headers": {}}})).fields] == ["request"]
+
+
+def test_a_parameters_own_alias_is_its_field():
+    handler = Handler("def predict(to: int, start: Annotated[int, Field(alias='from')] = 0): return to - start")
+    assert handler(as_json({"from": 1, "to": 3})).json == 2
+
+
+def test_an_iterable_is_validated_before_the_handler_takes_its_items():
+    handler = Handler("from typing import Iterable\ndef predict(numbers: Iterable[int]): return sum(numbers)")
+    assert handler(as_json([1, 2])).json == 3 and [*handler(as_json([1, "a"])).fields] == ["1"]
+
+
+def test_half_of_an_emoji_is_the_clients_mistake():
+    handler = Handler("def predict(texts: list[str], k: int = 1): return [len(text.encode()) for text in texts]")
+    assert "surrogate" in handler(form(("texts", rb'["\ud83d"]'))).fields["texts"]
+    assert handler(form(("texts", rb'["\ud83d\ude00", "\\ud83d"]'))).json == [4, 6]
+
+
+@pytest.mark.parametrize(
+    "signature, name", [("a: File", "a"), ("a: File, n: int = 0", "a"), ("a: list[File], n: int = 0", "a[0]")]
+)
+def test_a_file_keeps_its_name(signature, name):
+    headers, inputs = form(("a", "text/csv", b"1"))
+    call = [*headers, (FILES_HEADER, b'{"a": "rows.csv"}')], inputs
+    assert Handler(f"def predict({signature}): return {name}.name")(call).json == "rows.csv"

@@ -78,3 +78,9 @@ def test_a_picture_is_a_png_unless_another_format_is_asked_for(accept, kind):
 def test_a_reply_over_the_limit_fails():
     outcome = Handler("def predict() -> str: return 'a' * 9", max_response_size=10)(request())
     assert outcome.report["reason"] == "too_large"
+
+
+def test_a_files_name_is_the_one_to_save_it_under():
+    headers = giving("File", "File(b'1', 'text/csv', 'é \"a\".csv')").headers
+    assert headers["content-disposition"] == "attachment; filename*=UTF-8''%C3%A9%20%22a%22.csv"
+    assert "content-disposition" not in giving("File", "File(b'1', 'text/csv')").headers

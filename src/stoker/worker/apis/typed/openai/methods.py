@@ -8,10 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from stoker.worker.apis.typed import values
 from stoker.worker.apis.typed.entry import Unservable
+from stoker.worker.apis.typed.media import marked
 from stoker.worker.apis.typed.openai.request import BadField, Request
+from stoker.worker.apis.typed.signature import is_request
 from stoker.worker.event_loop import resolve
 
 # The fields that go to the first parameters of each method, whatever those are called.
@@ -58,7 +61,7 @@ class Method:
             for parameter in inspect.signature(function).parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         ]
-        self._request_names = [each.name for each in named if hints.get(each.name) is values.Request]
+        self._request_names = [each.name for each in named if is_request(hints.get(each.name))]
         if self._request_names and name == "v1_embeddings":
             raise Unservable(f"{name} takes a Request, but one call serves several.", "Remove that parameter.")
         named, inputs = [each for each in named if each.name not in self._request_names], _INPUTS[name]
@@ -72,9 +75,13 @@ class Method:
         if own := [field for field in fields if field in _STOKERS_OWN]:
             raise Unservable(f"{name} takes {own[0]}, which the server handles itself.", "Remove that parameter.")
         self._input_names = [each.name for each in named[: len(inputs)]]
-        self._validators = {field: _validator(hints.get(named[at].name, Any)) for at, field in enumerate(fields)}
+        self._validators = {field: _validator(named[at], hints) for at, field in enumerate(fields)}
         self._options = fields[len(inputs) :]
-        self._required = [each.name for each in named[len(inputs) :] if each.default is each.empty]
+        defaults = {each.name: each.default for each in named[len(inputs) :]}
+        # Python would pass a `Field(100, le=500)` itself, and not its 100.
+        self._fields = {name: each for name, each in defaults.items() if isinstance(each, FieldInfo)}
+        self._required = [name for name, each in defaults.items() if each is inspect.Parameter.empty]
+        self._required += [name for name, field in self._fields.items() if field.is_required()]
 
     def takes(self, option: str) -> bool:
         return option in self._options
@@ -98,6 +105,8 @@ class Method:
         for name in self._required:
             if name not in arguments:
                 raise BadField(f"{name} is required.", name, "missing_required_parameter")
+        for name in self._fields.keys() - arguments.keys():
+            arguments[name] = self._fields[name].get_default(call_default_factory=True, validated_data=arguments)
         return arguments
 
     async def call(self, inputs: list[Any], options: dict[str, Any]) -> Any:
@@ -124,8 +133,11 @@ class Method:
         return f"This model does not support {which}{name[:_MOST_SHOWN]}.{offered}"
 
 
-def _validator(annotation: Any) -> TypeAdapter[Any]:
+def _validator(parameter: inspect.Parameter, hints: dict[str, Any]) -> TypeAdapter[Any]:
     """It takes a tuple of one value, since pydantic refuses a configuration for a bare model or dataclass."""
+    annotation = marked(hints.get(parameter.name, Any))
+    if isinstance(parameter.default, FieldInfo) and parameter.default.metadata:
+        annotation = typing.Annotated[(annotation, *parameter.default.metadata)]
     return TypeAdapter(typing.cast(Any, tuple)[annotation], config=_FINITE)
 
 

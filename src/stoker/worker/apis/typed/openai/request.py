@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, NoReturn
 
 from pydantic_core import to_json
@@ -13,6 +12,8 @@ from stoker.wire.orders import Input, WireCall
 from stoker.wire.routes import ROUTE_HEADER, TAKES_A_FORM, error_body, event
 from stoker.worker.apis.typed import values
 from stoker.worker.apis.typed.callers import Caller, Outbox
+from stoker.worker.apis.typed.media import Upload
+from stoker.worker.apis.typed.reading import parse_json, with_file_names
 
 _JSON = frames.pack_head("", {"content-type": "application/json"})
 _TEXT = frames.pack_head("", {"content-type": "text/plain; charset=utf-8"})
@@ -40,7 +41,8 @@ class Request:
         self.is_streaming = False
 
     def read(self) -> None:
-        given = _form(self._inputs) if self.route == TAKES_A_FORM else _json(self._inputs[0])
+        is_form = self.route == TAKES_A_FORM
+        given = _form(with_file_names(self.caller.headers, self._inputs)) if is_form else _json(self._inputs[0])
         # In OpenAI's API, null is the same as leaving a field out.
         self.fields = {name: value for name, value in given.items() if value is not None}
         self.model = self.fields.pop("model")
@@ -87,21 +89,22 @@ def _json(body: Input) -> dict[str, Any]:
     _, media_type, content = body
     text = parse_media_type(media_type).text_of
     try:
-        fields: dict[str, Any] = json.loads(text(content), parse_constant=_no_constant, object_pairs_hook=_each_once)
-    except (ValueError, LookupError, RecursionError):
-        raise BadField("The body is not valid JSON.") from None
+        fields: dict[str, Any] = parse_json(text(content), parse_constant=_no_constant, object_pairs_hook=_each_once)
+    except (ValueError, LookupError, RecursionError) as error:
+        raise BadField(f"The body is not valid JSON: {str(error)[:200]}.") from None
     return fields
 
 
 def _no_constant(name: str) -> NoReturn:
-    raise ValueError(name)
+    raise ValueError(f"it has no {name}")
 
 
 def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if fields.setdefault(name, value) is not value:
-            raise BadField(f"{name} is given more than once.", name)
+            shown = name[:80].encode(errors="replace").decode()
+            raise BadField(f"{shown} is given more than once.", shown)
     return fields
 
 
@@ -110,7 +113,7 @@ def _form(inputs: list[Input]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, file_type, content in inputs:
         try:
-            fields[name] = bytes(content) if name == "file" and file_type else content.decode()
+            fields[name] = Upload.of(content, file_type) if name == "file" and file_type else content.decode()
         except UnicodeDecodeError:
             raise BadField(f"{name} must be a file with a name, or UTF-8 text.", name, "invalid_type") from None
     return fields

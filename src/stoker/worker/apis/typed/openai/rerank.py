@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Set
 from typing import Any
 
 from stoker.worker.apis.typed.openai.methods import Method
@@ -20,7 +21,10 @@ async def answer(request: Request, method: Method) -> None:
     with_documents = request.take("return_documents", bool, "true or false", False)
     documents, options = method.validated("documents", texts), method.options(request)
 
-    scores = [float(score) for score in await method.call([query, documents], options)]
+    given = await method.call([query, documents], options)
+    if isinstance(given, (Mapping, Set)):
+        raise BadResult(f"v1_rerank must give scores in the documents' order, and gave a {type(given).__name__}.")
+    scores = [float(score) for score in given]
     if len(scores) != len(texts):
         raise BadResult(f"v1_rerank gave {len(scores)} scores for {len(texts)} documents.")
     if not all(map(math.isfinite, scores)):
