@@ -40,108 +40,150 @@ class Settings:
     """`Settings()` has TorchServe's defaults. `load_settings` applies those of the other commands."""
 
     inference_address: Address = setting(
-        Address("http", "127.0.0.1", 8080), kinds.address(80, 443), "Where predictions are served."
+        Address("http", "127.0.0.1", 8080), kinds.address(80, 443), "The address on which predictions are served."
     )
     management_address: Address = setting(
         Address("http", "127.0.0.1", 8081),
         kinds.address(8081, 8444),
-        "Where models are managed. If it equals `inference_address`, one listener has all routes.",
+        "The address of the management API. If it equals `inference_address`, that one port has all routes.",
     )
     metrics_address: Address = setting(
-        Address("http", "127.0.0.1", 8082), kinds.address(8082, 8445), "Where Prometheus scrapes."
+        Address("http", "127.0.0.1", 8082),
+        kinds.address(8082, 8445),
+        "The address from which Prometheus scrapes metrics.",
     )
     cors_allowed_origin: str | None = setting(
         None, TEXT, "The origin whose pages may call the server. Sent as `Access-Control-Allow-Origin`."
     )
     cors_allowed_methods: str | None = setting(None, TEXT, "Sent as `Access-Control-Allow-Methods`.")
     cors_allowed_headers: str | None = setting(
-        None, TEXT, "Sent as `Access-Control-Allow-Headers`. With an origin, by default `Content-Type, Authorization`."
+        None,
+        TEXT,
+        "Sent as `Access-Control-Allow-Headers`. If an origin is set, the default is `Content-Type, Authorization`.",
     )
     ts_open_inference_protocol: bool = setting(
-        False, BOOLEAN, "Serve KServe's v2 health routes and gRPC service. `TS_OPEN_INFERENCE_PROTOCOL=oip` does too."
+        False,
+        BOOLEAN,
+        "Serve KServe's v2 health routes and gRPC service. `TS_OPEN_INFERENCE_PROTOCOL=oip` also turns them on.",
     )
 
     enable_grpc: bool = setting(
-        True, BOOLEAN, "Under `stoker serve`, giving any `grpc_*` key turns it on.", mms=False, stoker=False
+        True,
+        BOOLEAN,
+        "Serve gRPC. Under `stoker serve`, setting any `grpc_*` key turns it on too.",
+        mms=False,
+        stoker=False,
     )
-    grpc_inference_address: str = setting("127.0.0.1", TEXT, "The host, without a port.")
+    grpc_inference_address: str = setting("127.0.0.1", TEXT, "The host for gRPC predictions, without a port.")
     grpc_inference_port: int = setting(7070, PORT, "The port for predictions.")
     grpc_second_inference_port: int | None = setting(
-        None, PORT, "Another port with the same services. KServe's samples use both 7070 and 8081."
+        None, PORT, "A second port for predictions. KServe's samples use both 7070 and 8081."
     )
-    grpc_management_address: str = setting("127.0.0.1", TEXT, "The host, without a port.")
+    grpc_management_address: str = setting("127.0.0.1", TEXT, "The host for gRPC management, without a port.")
     grpc_management_port: int = setting(7071, PORT, "The port for management.")
-    grpc_inference_max_connection_age_ms: int | None = setting(None, MILLISECONDS, "Close older connections.")
-    grpc_inference_max_connection_age_grace_ms: int | None = setting(None, MILLISECONDS, "Time for their calls to end.")
-    grpc_management_max_connection_age_ms: int | None = setting(None, MILLISECONDS, "Close older connections.")
+    grpc_inference_max_connection_age_ms: int | None = setting(
+        None, MILLISECONDS, "Close a connection to the inference port when it reaches this age."
+    )
+    grpc_inference_max_connection_age_grace_ms: int | None = setting(
+        None, MILLISECONDS, "How long the calls on such a connection then get to finish."
+    )
+    grpc_management_max_connection_age_ms: int | None = setting(
+        None, MILLISECONDS, "Close a connection to the management port when it reaches this age."
+    )
     grpc_management_max_connection_age_grace_ms: int | None = setting(
-        None, MILLISECONDS, "Time for their calls to end."
+        None, MILLISECONDS, "How long the calls on such a connection then get to finish."
     )
     enable_grpc_ssl: bool = setting(False, BOOLEAN, "Serve gRPC over TLS, with the same certificate as HTTPS.")
 
-    enable_model_api: bool = setting(False, BOOLEAN, "Allow models to be registered and unregistered.", mms=True)
+    enable_model_api: bool = setting(
+        False, BOOLEAN, "Allow clients of the management API to register and unregister models.", mms=True
+    )
     allowed_urls: tuple[str, ...] = setting(
         ("file://.*|http(s)?://.*",),
         kinds.PATTERNS,
-        "A model's URL must match one of these, whole and in any case. An empty value allows none.",
+        "A model's whole URL must match one of these patterns, ignoring case. An empty value allows no URL.",
         mms=("http(s)?://.*",),
         stoker=("file://.*",),
     )
     disable_token_authorization: bool = setting(
         False,
         BOOLEAN,
-        "Ask for no keys. The default turns to `false` when keys are supplied, and under `stoker serve` "
-        "when management is off loopback.",
+        "Serve without asking clients for [keys](#keys). The default becomes `false` if you supply keys, and under "
+        "`stoker serve` also if the management API can be reached from other machines.",
         mms=True,
         stoker=True,
     )
     token_expiration_min: float = setting(
-        60, kinds.MINUTES, "How long a generated key lasts.", variable="TOKEN_EXPIRATION_TIME_MIN"
+        60, kinds.MINUTES, "How long a key that Stoker has generated stays valid.", variable="TOKEN_EXPIRATION_TIME_MIN"
     )
     token_file: Path | None = setting(None, PATH, "A JSON file of [your own keys](#keys).")
     debug_errors: bool = setting(
-        False, BOOLEAN, "Show an incident's detail to inference clients. It can hold another caller's input."
+        False,
+        BOOLEAN,
+        "Show the details of a failure to inference clients. The details can contain another caller's input.",
     )
 
-    private_key_file: Path | None = setting(None, PATH, "PEM: PKCS#8, PKCS#1 or EC.")
-    certificate_file: Path | None = setting(None, PATH, "PEM: the certificate and its chain.")
+    private_key_file: Path | None = setting(None, PATH, "The private key, as a PEM file: PKCS#8, PKCS#1 or EC.")
+    certificate_file: Path | None = setting(None, PATH, "The certificate and its chain, as a PEM file.")
     keystore: Path | None = setting(
-        None, PATH, "A PKCS#12 file, used before the PEM pair. With neither, `https` uses a self-signed certificate."
+        None,
+        PATH,
+        "A PKCS#12 file with the key and the certificate. It takes precedence over the two PEM files. If you give "
+        "neither, an `https` address gets a self-signed certificate.",
     )
     keystore_pass: str = setting(
         "changeit", kinds.PASSWORD, "The password of the key store, or of an encrypted PEM key.", secret=True
     )
-    keystore_type: str = setting("PKCS12", TEXT, "The file's content decides. A JKS store must be converted.")
+    keystore_type: str = setting(
+        "PKCS12", TEXT, "Stoker tells the type from the file's content. Convert a JKS store to PKCS#12."
+    )
 
-    model_store: Path | None = setting(None, PATH, "The folder of archives.")
-    workflow_store: Path | None = setting(None, PATH, "The folder of workflow archives; the model store if unset.")
+    model_store: Path | None = setting(None, PATH, "The folder that holds the model archives.")
+    workflow_store: Path | None = setting(
+        None, PATH, "The folder that holds the workflow archives. By default it is the model store."
+    )
     load_models: tuple[str, ...] = setting((), kinds.NAMES, "Models to load at start: `[NAME=]LOCATION,...` or `all`.")
     models: Mapping[str, Any] = setting(
         {},
         kinds.MODELS,
-        'Tunes models and loads none: `{"NAME": {"VERSION": {"batchSize": 8}}}`. '
-        "A name that no model has at start gets a warning.",
+        'Sets [model keys](#model-settings) from outside an archive: `{"NAME": {"VERSION": {"batchSize": 8}}}`. It '
+        "does not load the models. Stoker warns at start about a name that matches no model.",
         variable=False,
     )
     model_snapshot: Mapping[str, Any] | None = setting(
-        None, kinds.SNAPSHOT, "Models to load in place of `load_models`, as in a snapshot.", variable=False
+        None,
+        kinds.SNAPSHOT,
+        "The models to load, in the form that a [snapshot](#snapshots) has. It replaces `load_models`.",
+        variable=False,
     )
-    default_service_handler: str | None = setting(None, TEXT, "The handler of a model that names none.")
+    default_service_handler: str | None = setting(None, TEXT, "The handler for a model whose archive names none.")
     service_envelope: str | None = setting(
-        None, kinds.choice("body", "json", "kserve", "kservev2"), "Unwraps requests and wraps replies, for every model."
+        None,
+        kinds.choice("body", "json", "kserve", "kservev2"),
+        "The format that every model's requests are unwrapped from, and its replies wrapped in.",
     )
-    install_py_dep_per_model: bool = setting(False, BOOLEAN, "Install each archive's requirements file.")
-    max_unpacked_size: int = setting(256 * 2**30, SIZE, "The most that one archive may unpack to.")
+    install_py_dep_per_model: bool = setting(
+        False, BOOLEAN, "Install the packages in each archive's requirements file."
+    )
+    max_unpacked_size: int = setting(256 * 2**30, SIZE, "The largest size that one archive may have when unpacked.")
 
     default_workers_per_model: int = setting(
         0,
         COUNT,
-        "With 0, a model registered through the API gets none, and one loaded at start gets one for each GPU, "
-        "else for each CPU. `stoker serve` divides the CPUs among those models, and gives each up to four.",
+        "The number of workers for a model that does not set its own. With 0, Stoker [chooses a "
+        "number](scaling.md#workers) for models that are loaded at start, and a model that is registered through the "
+        "API gets no workers.",
     )
-    autoscale: bool = setting(False, BOOLEAN, "Let each model's workers follow demand, from its least to its most.")
+    autoscale: bool = setting(
+        False,
+        BOOLEAN,
+        "Let the number of each model's workers [follow demand](scaling.md#workers-that-follow-demand), between "
+        "`minWorkers` and `maxWorkers`.",
+    )
     idle_unload_seconds: float = setting(
-        0, kinds.SECONDS_OR_ZERO, "Stop an idle model's workers; the next request loads it again. 0 is never."
+        0,
+        kinds.SECONDS_OR_ZERO,
+        "Stop a model's workers after this long without a request. The next request loads it again. 0 means never.",
     )
     load_on_demand: bool = setting(
         False, BOOLEAN, "Load each model at its first request, and [unload others to make room](on-demand.md)."
@@ -150,98 +192,155 @@ class Settings:
         False, BOOLEAN, "Run the Python code that comes with a [model from the Hub](no-code.md#remote-code)."
     )
     truncate_texts: bool = setting(
-        False, BOOLEAN, "Cut [a text that is too long](no-code.md#long-texts) for a model with no code, and answer."
+        False,
+        BOOLEAN,
+        "For a model with no code, shorten [a text that is too long](no-code.md#long-texts) instead of refusing it.",
     )
-    number_of_gpu: int | None = setting(None, COUNT, "How many GPUs to use; all if unset.")
-    blacklist_env_vars: str | None = setting(None, kinds.PATTERN, "Hide variables whose name matches from workers.")
+    number_of_gpu: int | None = setting(None, COUNT, "How many GPUs to use. By default, all of them.")
+    blacklist_env_vars: str | None = setting(
+        None, kinds.PATTERN, "Environment variables whose names match this are hidden from workers."
+    )
     limit_max_image_pixels: bool = setting(True, BOOLEAN, "Passed to handlers in `system_properties`.")
     ipex_enable: bool = setting(False, BOOLEAN, "Passed to workers as `TS_IPEX_ENABLE`.")
     ipex_gpu_enable: bool = setting(False, BOOLEAN, "Passed to workers as `TS_IPEX_GPU_ENABLE`.")
-    initial_worker_port: int = setting(9000, PORT, "Worker ids count up from this. No port is opened.")
+    initial_worker_port: int = setting(
+        9000, PORT, "The first worker's id, as in `W-9000`. Despite the name, no port is opened."
+    )
 
-    job_queue_size: int = setting(100, POSITIVE, "Requests that may wait for one model version.")
+    job_queue_size: int = setting(
+        100, POSITIVE, "How many requests may wait for one model version. Further ones get 503."
+    )
     max_queued_bytes: int = setting(
-        2**30, SIZE, "Bytes of requests that may wait for one model version, or be on their way to one listener."
+        2**30,
+        SIZE,
+        "The total size of the requests that may wait for one model version. It also limits the unfinished uploads to"
+        " one port.",
     )
     max_connections: int = setting(
-        10_000, POSITIVE, "Open connections of one HTTP or gRPC port; at most half the limit on open files."
+        10_000,
+        POSITIVE,
+        "How many connections one HTTP or gRPC port accepts. It is capped at half the limit on open files.",
     )
     client_stall_timeout: float = setting(
-        60, SECONDS, "How long a client may take over its headers, or send or read nothing of a body."
+        60,
+        SECONDS,
+        "How long a client may take to send its headers, and how long it may pause while sending or reading a body.",
     )
     max_request_size: int = setting(6553500, SIZE, "The largest request body or gRPC message.")
     max_response_size: int = setting(6553500, SIZE, "The largest reply.")
     default_max_batch_delay: int | None = setting(
         100,
         kinds.DELAY,
-        "How long a batch waits to fill. With `auto`, an idle worker never waits, and Stoker learns which requests"
-        " are cheapest to run together.",
+        "How long a worker waits for a [batch](batching.md) to fill. With `auto`, an idle worker never waits, and "
+        "Stoker learns which requests are cheapest to run together.",
         stoker=None,
     )
-    decode_input_request: bool = setting(True, BOOLEAN, "Give handlers JSON and text decoded, not as bytes.")
-    ts_header_key_sequence_id: str = setting("ts_request_sequence_id", TEXT, "The header that names a sequence.")
-    ts_header_key_sequence_start: str = setting("ts_request_sequence_start", TEXT, "The header that starts one.")
-    ts_header_key_sequence_end: str = setting("ts_request_sequence_end", TEXT, "The header that ends one.")
+    decode_input_request: bool = setting(
+        True, BOOLEAN, "Parse JSON and decode text before the handler gets it. With `false`, the handler gets bytes."
+    )
+    ts_header_key_sequence_id: str = setting(
+        "ts_request_sequence_id", TEXT, "The header that holds the id of a [sequence](readiness.md#sequences)."
+    )
+    ts_header_key_sequence_start: str = setting("ts_request_sequence_start", TEXT, "The header that starts a sequence.")
+    ts_header_key_sequence_end: str = setting("ts_request_sequence_end", TEXT, "The header that ends a sequence.")
 
     default_response_timeout: float = setting(
         120, SECONDS, "How long a handler may take. **`multi-model-server` reads it as minutes**, as MMS does."
     )
     default_response_timeout_seconds: float | None = setting(
-        None, SECONDS, "Under `multi-model-server` only: replaces `default_response_timeout`."
+        None,
+        SECONDS,
+        "Under `multi-model-server` only: the same limit in seconds. It overrides `default_response_timeout`.",
     )
     default_startup_timeout: float = setting(
         120,
         kinds.SECONDS_OR_ZERO,
-        "How long a worker may take to load. 0 is no limit, and the default under SageMaker too.",
+        "How long a worker may take to load. 0 means no limit, and is also the default under SageMaker.",
         mms=0,
         stoker=0,
     )
     unregister_model_timeout: float = setting(
-        120, kinds.SECONDS_OR_ZERO, "How long unregistering waits for a model's workers."
+        120, kinds.SECONDS_OR_ZERO, "How long an unregister call waits for the model's workers to finish."
     )
     drain_timeout: float = setting(25, kinds.SECONDS_OR_ZERO, "How long requests may take to finish after SIGTERM.")
-    default_idempotent: bool = setting(False, BOOLEAN, "A request whose worker died may be run again.")
+    default_idempotent: bool = setting(
+        False,
+        BOOLEAN,
+        "Declares that handlers have no side effects, so Stoker may run a request again if its worker died or its "
+        "batch failed.",
+    )
     capture_failures: bool = setting(
         False, BOOLEAN, "Keep the requests behind each incident in `journal_dir`, for [`stoker replay`](replay.md)."
     )
-    capture_max_bytes: int = setting(256 * 2**20, SIZE, "The most that those requests may take on disk.")
-    capture_max_age: float = setting(7 * 86400, SECONDS, "How long they are kept. The default is a week.")
-    exit_on_failure: bool = setting(False, BOOLEAN, "End the server when a model has failed to load.")
+    capture_max_bytes: int = setting(256 * 2**20, SIZE, "The most disk space that captured requests may take.")
+    capture_max_age: float = setting(7 * 86400, SECONDS, "How long captured requests are kept. The default is a week.")
+    exit_on_failure: bool = setting(
+        False, BOOLEAN, "Exit when a model has [failed to load](readiness.md#failed-loads)."
+    )
     termination_log: Path | None = setting(
-        None, PATH, "A file that is given the cause when the server gives up, such as `/dev/termination-log`."
+        None,
+        PATH,
+        "A file to which the server writes the cause when it exits with a failure, such as `/dev/termination-log`.",
     )
     ping_mode: str = setting(
-        "strict", kinds.choice("strict", "legacy"), "`legacy` is for those who use `/ping` as a liveness probe."
+        "strict",
+        kinds.choice("strict", "legacy"),
+        "With `strict`, `/ping` reports [readiness](readiness.md#probes). With `legacy` it answers as TorchServe's "
+        "does, which suits a liveness probe.",
     )
 
-    memory_limit: int = setting(0, MEMORY, "The budget for all models. With 0 it is the cgroup's, else the host's.")
-    max_worker_memory: int = setting(0, MEMORY, "Replace a worker that grows past this. 0 is no limit.")
-    max_requests_per_worker: int = setting(0, COUNT, "Replace a worker after about this many requests. 0 is never.")
-    share_weights: bool = setting(True, BOOLEAN, "Hold equal CPU weights once for all workers.")
+    memory_limit: int = setting(
+        0,
+        MEMORY,
+        "The [memory budget](memory.md#the-budget) for all models together. With 0, it is the container's limit, or "
+        "else the host's memory.",
+    )
+    max_worker_memory: int = setting(0, MEMORY, "Replace a worker before it grows past this size. 0 means no limit.")
+    max_requests_per_worker: int = setting(0, COUNT, "Replace a worker after about this many requests. 0 means never.")
+    share_weights: bool = setting(
+        True, BOOLEAN, "Let workers [share one copy](memory.md#shared-weights) of equal weights on the CPU."
+    )
     warm_start: bool = setting(
         True, BOOLEAN, "Import a model's libraries once, and [fork its workers](warm-starts.md)."
     )
-    preload_model: bool = setting(False, BOOLEAN, "Load each model once and fork its workers.")
+    preload_model: bool = setting(
+        False,
+        BOOLEAN,
+        "Load each model once, and [fork its workers](memory.md#fork-after-load) from the loaded process.",
+    )
 
-    enable_metrics_api: bool = setting(True, BOOLEAN, "Open the metrics listener.", mms=False)
-    metrics_mode: str = setting("log", kinds.METRICS_MODE, "Where metrics go.", stoker="prometheus")
+    enable_metrics_api: bool = setting(True, BOOLEAN, "Serve `/metrics` at `metrics_address`.", mms=False)
+    metrics_mode: str = setting(
+        "log",
+        kinds.METRICS_MODE,
+        "Whether TorchServe's metrics and those of handlers go [to the log or to "
+        "`/metrics`](observability.md#torchserves-metrics).",
+        stoker="prometheus",
+    )
     metrics_config: Path | None = setting(None, PATH, "A `metrics.yaml` that replaces the built-in list of metrics.")
     model_metrics_auto_detect: bool = setting(
-        False, BOOLEAN, "Keep a handler's metrics even if they are not listed.", stoker=True
+        False, BOOLEAN, "Keep a handler's metrics even if `metrics.yaml` does not list them.", stoker=True
     )
-    disable_system_metrics: bool = setting(False, BOOLEAN, "Take no samples of the host and its GPUs.")
-    metric_time_interval: float = setting(60, SECONDS, "The time between those samples.", variable=False)
+    disable_system_metrics: bool = setting(False, BOOLEAN, "Do not sample the host's CPU, memory, disk and GPU use.")
+    metric_time_interval: float = setting(60, SECONDS, "The time between samples of the host.", variable=False)
     system_metrics_cmd: str | None = setting(
-        None, TEXT, "A Python script, with its arguments, that takes those samples.", variable=False
+        None, TEXT, "A Python script, with its arguments, that samples the host in place of Stoker.", variable=False
     )
     access_log: bool = setting(True, BOOLEAN, "Log each request.")
-    log_format: str = setting("text", kinds.choice("text", "json"), "The form of the console's lines.")
+    log_format: str = setting("text", kinds.choice("text", "json"), "The format of the lines on the console.")
     journal_dir: Path = setting(
-        Path("logs/stoker"), PATH, "Where incidents are kept for `stoker why`. The default follows `LOG_LOCATION`."
+        Path("logs/stoker"),
+        PATH,
+        "The folder in which Stoker records failures, for `stoker why`. If `LOG_LOCATION` is set, the default is "
+        "`stoker` in that folder.",
     )
 
-    enable_envvars_config: bool = setting(False, BOOLEAN, "Read `TS_*` or `MMS_*` variables.", variable=False)
-    use_env_allowed_urls: bool = setting(False, BOOLEAN, "Read `TS_ALLOWED_URLS` too.", variable=False)
+    enable_envvars_config: bool = setting(
+        False, BOOLEAN, "Also read settings from `TS_*` or `MMS_*` environment variables.", variable=False
+    )
+    use_env_allowed_urls: bool = setting(
+        False, BOOLEAN, "With `enable_envvars_config`, also read `TS_ALLOWED_URLS`.", variable=False
+    )
 
     # The rest are not keys.
     profile: Profile = Profile.TORCHSERVE

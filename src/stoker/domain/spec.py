@@ -41,10 +41,18 @@ class Tuning:
     """How one model is run. Each field is its setting's only declaration: parsing and the manual follow from it."""
 
     min_workers: int = _key(
-        0, "minWorkers", "count", "The workers to start: 1 or more.", shown_default="`default_workers_per_model`"
+        0,
+        "minWorkers",
+        "count",
+        "How many workers to start. It is at least 1.",
+        shown_default="`default_workers_per_model`",
     )
     max_workers: int = _key(
-        0, "maxWorkers", "count", "Workers above this number are stopped.", shown_default="`minWorkers`"
+        0,
+        "maxWorkers",
+        "count",
+        "The most workers that may run. With `autoscale`, Stoker adds workers up to this number.",
+        shown_default="`minWorkers`",
     )
     threads: int = _key(
         0,
@@ -57,7 +65,11 @@ class Tuning:
     batch_size: int = _key(1, "batchSize", "positive", "The most requests in one call of the handler.")
     # None is "auto": an idle worker never waits.
     max_batch_delay: int | None = _key(
-        100, "maxBatchDelay", "delay", "How long a batch waits to fill.", setting="default_max_batch_delay"
+        100,
+        "maxBatchDelay",
+        "delay",
+        "How long a worker waits for a [batch](batching.md) to fill.",
+        setting="default_max_batch_delay",
     )
     response_timeout: float = _key(
         120, "responseTimeout", "seconds", "How long the handler may take.", setting="default_response_timeout"
@@ -66,52 +78,86 @@ class Tuning:
         120,
         "startupTimeout",
         "seconds_or_zero",
-        "How long a load may take. 0 is no limit.",
+        "How long a worker may take to load. 0 means no limit.",
         setting="default_startup_timeout",
     )
-    job_queue_size: int = _key(100, "jobQueueSize", "positive", "Requests that may wait.", setting="job_queue_size")
+    job_queue_size: int = _key(
+        100, "jobQueueSize", "positive", "How many requests may wait. Further ones get 503.", setting="job_queue_size"
+    )
     use_job_ticket: bool = _key(
-        False, "useJobTicket", "boolean", "Answer 503 when no worker is free, and queue nothing."
+        False, "useJobTicket", "boolean", "Answer 503 when no worker is free, instead of queueing the request."
     )
     max_retry_timeout: float = _key(
-        300, "maxRetryTimeoutInSec", "seconds_or_zero", "How long loads may keep failing before the model has failed."
+        300,
+        "maxRetryTimeoutInSec",
+        "seconds_or_zero",
+        "How long loads may keep failing before the model [counts as failed](readiness.md#failed-loads).",
     )
     client_timeout: int = _key(
-        0, "clientTimeoutInMills", "milliseconds", "Fail requests that wait longer. 0 is no limit."
+        0,
+        "clientTimeoutInMills",
+        "milliseconds",
+        "A request that waits in the queue for longer than this gets 503. 0 means no limit.",
     )
     device_type: str | None = _key(
-        None, "deviceType", ("cpu", "gpu"), "Where it runs.", shown_default="a GPU if there is one"
+        None,
+        "deviceType",
+        ("cpu", "gpu"),
+        "Whether the model runs on the CPU or on a GPU.",
+        shown_default="a GPU if there is one",
     )
-    device_ids: tuple[int, ...] = _key((), "deviceIds", "gpus", "The GPUs that it may use.", shown_default="all")
+    device_ids: tuple[int, ...] = _key(
+        (), "deviceIds", "gpus", "The numbers of the GPUs that the model may use.", shown_default="all"
+    )
     parallel_type: str = _key(
         "",
         "parallelType",
         ("pp", "tp", "pptp", "custom"),
-        "Each worker is a torchrun group or, with `custom`, one process with several GPUs.",
+        "Makes each worker a group of processes under torchrun. With `custom`, a worker is instead one process with "
+        "several GPUs.",
     )
-    parallel_level: int = _key(0, "parallelLevel", "count", "The ranks or GPUs of one worker.")
+    parallel_level: int = _key(
+        0, "parallelLevel", "count", "How many processes, or with `custom` how many GPUs, one such worker has."
+    )
     torchrun: Mapping[str, Any] = _key(
         {}, "torchrun", "mapping", "Options for torchrun. `nproc-per-node` sets `parallelLevel`."
     )
     sequence_batching: bool = _key(
-        False, "sequenceBatching", "boolean", "A sequence's requests go to one worker, in order."
+        False,
+        "sequenceBatching",
+        "boolean",
+        "Send all requests of a [sequence](readiness.md#sequences) to one worker, in order.",
     )
-    sequence_max_idle: int = _key(0, "sequenceMaxIdleMSec", "milliseconds", "End a silent sequence. 0 is never.")
-    sequence_timeout: int = _key(0, "sequenceTimeoutMSec", "milliseconds", "End a sequence of this age. 0 is never.")
-    max_num_sequence: int = _key(1, "maxNumSequence", "positive", "Sequences that may be open.")
+    sequence_max_idle: int = _key(
+        0, "sequenceMaxIdleMSec", "milliseconds", "End a sequence after this long without a request. 0 means never."
+    )
+    sequence_timeout: int = _key(
+        0, "sequenceTimeoutMSec", "milliseconds", "End a sequence when it reaches this age. 0 means never."
+    )
+    max_num_sequence: int = _key(1, "maxNumSequence", "positive", "How many sequences may be open at once.")
     max_sequence_job_queue_size: int = _key(
-        1, "maxSequenceJobQueueSize", "positive", "Waiting requests of one sequence."
+        1, "maxSequenceJobQueueSize", "positive", "How many requests of one sequence may wait."
     )
-    continuous_batching: bool = _key(False, "continuousBatching", "boolean", "Requests join and leave a running batch.")
+    continuous_batching: bool = _key(
+        False,
+        "continuousBatching",
+        "boolean",
+        "Let requests join and leave a batch while it runs, as in text generation.",
+    )
     async_communication: bool = _key(
-        False, "asyncCommunication", "boolean", "Run a coroutine handler's requests concurrently."
+        False,
+        "asyncCommunication",
+        "boolean",
+        "If the handler is a coroutine, run several requests concurrently in each worker.",
     )
-    use_venv: bool = _key(False, "useVenv", "boolean", "Install its requirements in a virtual environment of its own.")
+    use_venv: bool = _key(
+        False, "useVenv", "boolean", "Install the model's requirements in a virtual environment of its own."
+    )
     interpreter: str | None = _key(
         None,
         "pythonExecutable",
         "text",
-        "The interpreter of its workers: Python 3.9 or later.",
+        "The Python interpreter that runs the model's workers. It must be 3.9 or later.",
         shown_default="the server's",
         ours=True,
     )
@@ -119,7 +165,8 @@ class Tuning:
         False,
         "idempotent",
         "boolean",
-        "A request whose worker died may be run again.",
+        "Declares that the handler has no side effects, so Stoker may run a request again if its worker died or its "
+        "batch failed.",
         setting="default_idempotent",
         shown_default="`default_idempotent`; `true` for the built-in handlers",
         ours=True,
@@ -128,53 +175,97 @@ class Tuning:
         False,
         "autoscale",
         "boolean",
-        "Follow demand between `minWorkers` and `maxWorkers`.",
+        "Let the number of workers follow demand, between `minWorkers` and `maxWorkers`.",
         setting="autoscale",
         ours=True,
     )
     autoscale_queue_delay: int = _key(
-        100, "autoscaleQueueDelay", "milliseconds", "Add workers when requests wait longer than this.", ours=True
+        100,
+        "autoscaleQueueDelay",
+        "milliseconds",
+        "With `autoscale`, add workers when requests wait longer than this.",
+        ours=True,
     )
     autoscale_down_seconds: float = _key(
-        30, "autoscaleDownSeconds", "seconds", "How long demand must stay low before workers are stopped.", ours=True
+        30,
+        "autoscaleDownSeconds",
+        "seconds",
+        "With `autoscale`, how long demand must stay low before workers are stopped.",
+        ours=True,
     )
     idle_unload_seconds: float = _key(
         0,
         "idleUnloadSeconds",
         "seconds_or_zero",
-        "Stop all workers when idle.",
+        "Stop all workers after this long without a request. 0 means never.",
         setting="idle_unload_seconds",
         ours=True,
     )
     preload_model: bool = _key(
-        False, "preloadModel", "boolean", "Load once and fork the workers.", setting="preload_model", ours=True
+        False,
+        "preloadModel",
+        "boolean",
+        "Load the model once, and fork its workers from the loaded process.",
+        setting="preload_model",
+        ours=True,
     )
-    pinned: bool = _key(False, "pinned", "boolean", "With `load_on_demand`, never unload it to make room.", ours=True)
+    pinned: bool = _key(
+        False,
+        "pinned",
+        "boolean",
+        "With `load_on_demand`, never unload this model to make room for another.",
+        ours=True,
+    )
     warm_start: bool = _key(
-        True, "warmStart", "boolean", "Fork workers with their libraries imported.", setting="warm_start", ours=True
+        True,
+        "warmStart",
+        "boolean",
+        "Import the model's libraries once, and fork its workers.",
+        setting="warm_start",
+        ours=True,
     )
     share_weights: bool = _key(
-        True, "shareWeights", "boolean", "Hold equal CPU weights once.", setting="share_weights", ours=True
+        True,
+        "shareWeights",
+        "boolean",
+        "Let workers share one copy of equal weights on the CPU.",
+        setting="share_weights",
+        ours=True,
     )
     max_requests_per_worker: int = _key(
         0,
         "maxRequestsPerWorker",
         "count",
-        "Replace a worker after so many.",
+        "Replace a worker after about this many requests.",
         setting="max_requests_per_worker",
         ours=True,
     )
     max_worker_memory: int = _key(
-        0, "maxWorkerMemory", "memory", "Replace a worker that grows past this.", setting="max_worker_memory", ours=True
+        0,
+        "maxWorkerMemory",
+        "memory",
+        "Replace a worker before it grows past this size.",
+        setting="max_worker_memory",
+        ours=True,
     )
     max_request_size: int = _key(
-        6553500, "maxRequestSize", "size", "Its largest request.", setting="max_request_size", ours=True
+        6553500,
+        "maxRequestSize",
+        "size",
+        "The largest request body for this model.",
+        setting="max_request_size",
+        ours=True,
     )
     max_response_size: int = _key(
-        6553500, "maxResponseSize", "size", "Its largest reply.", setting="max_response_size", ours=True
+        6553500, "maxResponseSize", "size", "The largest reply of this model.", setting="max_response_size", ours=True
     )
     warmup: tuple[str, ...] = _key(
-        (), "warmup", "files", "Files in the model's folder. Each worker answers them before it is ready.", ours=True
+        (),
+        "warmup",
+        "files",
+        "Sample requests, as files in the model's folder. Each worker [answers them before it is "
+        "ready](readiness.md#warming-up).",
+        ours=True,
     )
 
 
