@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
@@ -159,7 +160,7 @@ def _write(source: str, path: Path, function: str, known: dict[str, str], option
     for entry, reason in exclusions.left_out.items():
         if entry.resolve() not in packed:
             print(f"Left out {entry.relative_to(path) if entry.is_relative_to(path) else entry}: {reason}")
-    print(f"Serve it with: stoker serve {target}")
+    print(f"Serve it with: stoker serve {shlex.quote(str(target))}")
 
 
 def _target(output: Path, name: str, version: str, suffix: str, force: bool) -> Path:

@@ -1,6 +1,7 @@
 """`stoker register`, `stoker scale` and `stoker unregister`."""
 
 import os
+import shlex
 from collections.abc import Callable
 from json import dumps
 from typing import Annotated
@@ -51,7 +52,7 @@ def register(
     if where.url is None and os.path.exists(source):
         is_packed = os.path.isfile(os.path.join(source, MODEL_MANIFEST))
         if source.endswith(".py") or (os.path.isdir(source) and not is_packed):
-            raise ConfigError(f"{source} is not an archive.", f"Pack it first: stoker archive {source}")
+            raise ConfigError(f"{source} is not an archive.", f"Pack it first: stoker archive {shlex.quote(source)}")
         source = os.path.abspath(source)
 
     def order(client: Client) -> str:

@@ -1,6 +1,7 @@
 import json
 import os
 import resource
+import shlex
 import subprocess
 import zipfile
 from pathlib import Path
@@ -254,3 +255,9 @@ def test_stoker_archive_includes_a_secret_only_if_it_is_named_outright(store, tm
     archive("src/h.py", include=["extra", "extra/*", "extra/a.key"], output=Path("store"))
     assert files_in(store.open(Registration("h.mar")).directory) == {MANIFEST, "h.py", "a.key", "c.txt"}
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()[1:-1]] == ["Left out extra/b.key"]
+
+
+def test_the_command_that_archive_prints_can_be_pasted(tmp_path, capsys):
+    write_files(tmp_path / "m", {"handler.py": "def handle(batch, context):\n    return batch\n"})
+    archive("m", output=Path("my store"))
+    assert shlex.split(capsys.readouterr().out.partition("Serve it with:")[2]) == ["stoker", "serve", "my store/m.mar"]

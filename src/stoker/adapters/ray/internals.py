@@ -29,5 +29,5 @@ def _private(module: str, name: str, purpose: str) -> Any:
     except (ImportError, AttributeError):
         raise ConfigError(
             f"Stoker cannot {purpose} with Ray {ray.__version__}, which has no {module}.{name}.",
-            'Install a version that Stoker supports: pip install "stoker[ray]"',
+            "Install a version that Stoker supports: in Stoker's source folder, run pip install '.[ray]'.",
         ) from None
