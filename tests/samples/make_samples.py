@@ -16,7 +16,7 @@ os.environ.setdefault("SERVER_BIN", str(Path(sys.executable).parent))
 from harness import wait_for  # noqa: E402
 
 from stoker import __version__  # noqa: E402
-from support import Stoker  # noqa: E402
+from support.server import Stoker  # noqa: E402
 
 HANDLER = """\
 import os

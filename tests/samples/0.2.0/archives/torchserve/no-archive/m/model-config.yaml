@@ -1,0 +1,1 @@
+jobQueueSize: 7
