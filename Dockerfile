@@ -1,5 +1,5 @@
-# docker build -t stoker:0.1.0 .
-# docker build -t stoker:0.1.0-gpu --build-arg BASE=nvidia/cuda:13.0.0-base-ubuntu24.04 .
+# docker build -t stoker:0.2.0 .
+# docker build -t stoker:0.2.0-gpu --build-arg BASE=nvidia/cuda:13.0.0-base-ubuntu24.04 .
 ARG BASE=python:3.12-slim
 FROM ${BASE}
 

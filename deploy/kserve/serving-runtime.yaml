@@ -14,7 +14,7 @@ spec:
   containers:
     - name: kserve-container
       # Replace this with where you pushed the image. KServe adds -gpu to the tag for a predictor that asks for a GPU.
-      image: example.invalid/stoker:0.1.0
+      image: example.invalid/stoker:0.2.0
       command: [stoker, serve]
       args:
         - --config=/mnt/models/config/config.properties
