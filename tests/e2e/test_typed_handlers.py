@@ -107,6 +107,10 @@ def test_each_request_of_a_batch_has_its_own_outcome_and_none_is_an_incident(ser
     assert not server.incidents("batched")
 
 
+def test_predict_batch_gets_batches_unasked(server):
+    assert [server.describe(model)["batchSize"] for model in ("churn", "batched", "words")] == [8, 4, 1]
+
+
 def test_a_field_in_the_query_is_refused_and_not_ignored(server):
     assert server.inference.post("/predictions/media?trace=1", json={"x": [1]}).status_code == 200
     refused = server.inference.post("/predictions/media?trace=1&angle=5", json={"x": [1]})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stoker.config.batch_handlers import takes_batches
 from stoker.config.kinds import POSITIVE
 from stoker.config.model_keys import read_model_keys
 from stoker.config.settings import DECLARATIONS, Profile, Settings
@@ -15,6 +16,8 @@ _BUILT_IN_HANDLERS = {"image_classifier", "image_segmenter", "object_detector", 
 # Processes use cores better than one process's threads do. But each takes memory, and a lone request needs threads.
 _MOST_CPU_WORKERS = 4
 _YAML = "the model's YAML"
+# For a handler with `predict_batch`. An idle worker does not wait, so a lone request is no slower for it.
+_USUAL_BATCHES = {"batch_size": 8, "max_batch_delay": None}
 
 
 def resolve_tuning(
@@ -41,14 +44,13 @@ def resolve_tuning(
         listed = ", ".join(settings.models[name])
         warnings.append(f"The models setting tunes version {listed} of {name}, but this is version {version}.")
 
+    given = {**registration.timeouts, **in_models, **in_yaml, **registration.batching, **registration.pinned}
+    batches = _USUAL_BATCHES if "batch_size" not in given and takes_batches(handler, directory) else {}
     values = {
         **_defaults(settings, _is_built_in(handler, directory)),
+        **_unless_changed(settings, batches),
         **_of_task(settings, handler),
-        **registration.timeouts,
-        **in_models,
-        **in_yaml,
-        **registration.batching,
-        **registration.pinned,
+        **given,
     }
     if (ranks := values.get("torchrun", {}).get("nproc-per-node")) is not None:
         try:
@@ -96,14 +98,17 @@ def _defaults(settings: Settings, is_built_in: bool) -> dict[str, Any]:
 
 
 def _of_task(settings: Settings, handler: str) -> dict[str, Any]:
-    """What suits a model that has no code. A setting that the operator has changed comes before it."""
-    if not (task := task_with(handler)):
-        return {}
+    """What suits a model that has no code."""
+    task = task_with(handler)
+    return _unless_changed(settings, {"idempotent": True, **task.tuning}) if task else {}
+
+
+def _unless_changed(settings: Settings, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that the operator has changed comes before what suits a kind of model."""
 
     def is_changed(setting: str | None) -> bool:
         return bool(setting and getattr(settings, setting) != DECLARATIONS[setting].defaults[settings.profile])
 
-    values = {"idempotent": True, **task.tuning}
     return {field: value for field, value in values.items() if not is_changed(TUNING_KEYS[field].setting)}
 
 

@@ -134,3 +134,18 @@ def test_a_tasks_own_tuning_yields_to_whatever_the_operator_has_changed():
     assert sizes() == (16, 32 << 20)
     assert sizes({"batchSize": 2}, Settings(max_request_size=1000)) == (2, 1000)
     assert sizes(settings=with_models(batchSize=3)) == (3, 32 << 20)
+
+
+def test_predict_batch_gets_batches_that_never_wait_unless_somebody_says_otherwise(tmp_path):
+    (tmp_path / "handler.py").write_text("def predict_batch(texts: list[str]): ...")
+
+    def batching(yaml=(), settings=None, **registration):
+        wish = Registration("m.mar", **registration)
+        tuning, _ = resolve_tuning(
+            settings or Settings(), wish, "m", "1.0", "handler.py", dict(yaml), 1, directory=tmp_path
+        )
+        return tuning.batch_size, tuning.max_batch_delay
+
+    assert batching() == (8, None)
+    assert batching({"maxBatchDelay": 5}) == batching(settings=Settings(default_max_batch_delay=5)) == (8, 5)
+    assert batching({"batchSize": 1}) == batching(pinned={"batch_size": 1}) == (1, 100)
