@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy
 import openai
 import pytest
+import torch
 import transformers
 from harness import wait_for
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -85,12 +86,14 @@ def test_embeddings(client):
 
 
 def test_rerank(client):
-    query = "What is the capital of France?"
-    reply = client.post("/rerank", body={"model": RERANKER, "query": query, "documents": TEXTS}, cast_to=object)
-    expected = CrossEncoder(RERANKER).rank(query, TEXTS)
-    assert [each["index"] for each in reply["results"]] == [each["corpus_id"] for each in expected]
-    scores = [each["relevance_score"] for each in reply["results"]]
-    assert scores == pytest.approx([each["score"] for each in expected], abs=1e-4)
+    query, library = "What is the capital of France?", CrossEncoder(RERANKER)
+    for options, activation in [({}, torch.nn.Sigmoid()), ({"raw_scores": True}, None)]:
+        body = {"model": RERANKER, "query": query, "documents": TEXTS, **options}
+        results = client.post("/rerank", body=body, cast_to=object)["results"]
+        expected = library.rank(query, TEXTS, activation_fn=activation)
+        assert [each["index"] for each in results] == [each["corpus_id"] for each in expected]
+        scores = [each["relevance_score"] for each in results]
+        assert scores == pytest.approx([each["score"] for each in expected], rel=1e-4)
 
 
 def test_a_model_refuses_the_routes_of_other_tasks(client):

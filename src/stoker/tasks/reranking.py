@@ -31,9 +31,14 @@ class Reranking:
             )
 
     def predict(self, search: Search) -> list[float]:
-        return self.v1_rerank(search.query, search.documents, search.truncate)
+        return self.v1_rerank(search.query, search.documents, search.truncate, raw_scores=True)
 
-    def v1_rerank(self, query: str, documents: list[str], truncate: bool | None = None) -> list[float]:
+    def v1_rerank(
+        self, query: str, documents: list[str], truncate: bool | None = None, raw_scores: bool = False
+    ) -> list[float]:
+        """Cohere's scores lie between 0 and 1, and its clients compare them with thresholds."""
         pairs = [(query, document) for document in documents]
         logits = self._encoder.compute(pairs, self._encoder.lengths(pairs, truncate, "Query with document"))
-        return list(self._encoder.model.activation_fn(logits).flatten().tolist())
+        # In float32, the best documents would all score 1, and lose their order.
+        scores = self._encoder.model.activation_fn(logits) if raw_scores else logits.double().sigmoid()
+        return list(scores.flatten().tolist())
