@@ -45,6 +45,7 @@ GROUPS: dict[str, Callable[[Lab], Cases]] = {
     "embeddings": embeddings.run,
     "startup": startup.run,
     "scale": scale.run,
+    "registers": scale.run_registers,
     "overload": overload.run,
     "memory": memory.run,
     "many": many_models.run,

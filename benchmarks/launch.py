@@ -42,6 +42,7 @@ class Setup:
     settings: Mapping[str, str] = field(default_factory=dict)  # for `stoker serve --set`
     variables: Mapping[str, str] = field(default_factory=dict)
     grpc: bool = False  # `stoker serve` opens gRPC only when asked
+    snapshots: bool = False  # for `torchserve`
     arguments: Sequence[str] = ()  # for `stoker serve` or Infinity, in place of `models`
 
 
@@ -99,7 +100,8 @@ def command(setup: Setup, folder: Path, ports: Ports) -> list[str]:
         start = [str(programs / "multi-model-server")]
     else:
         keys |= grpc_keys
-        start = [str(programs / "torchserve"), "--ncs", "--disable-token-auth", "--enable-model-api"]
+        start = [str(programs / "torchserve"), "--disable-token-auth", "--enable-model-api"]
+        start += [] if setup.snapshots else ["--ncs"]
     (folder / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in keys.items()))
     return [*start, "--start", "--foreground", "--model-store", str(store), "--models", *archives]
 

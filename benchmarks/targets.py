@@ -59,6 +59,7 @@ TARGETS = (
     Target("footprint", "stoker", "under", 1, "mosec"),
     Target("scale", "1,000 connections", "at least", 0.8, "one model, 32 connections"),
     Target("scale", "100 models, one called", "at least", 0.8, "one model, 32 connections"),
+    Target("registers", "the last", "at most", 2, "the first"),
     Target("overload_rate", "answered under overload", "at least", 0.9, "capacity"),
     Target("overload", "refused, p99", "at most", 0.1, "time to serve a full queue"),
     Target("overload", "accepted, p99", "at most", 1.25, "time to serve a full queue"),

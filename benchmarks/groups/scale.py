@@ -1,5 +1,6 @@
-"""Echo with many connections, and with many models loaded."""
+"""Echo with many connections and with many models loaded, and the cost of registering one more."""
 
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ from benchmarks.launch import Setup
 from benchmarks.work import ECHO, SMALL_JSON
 
 CONNECTIONS, MODEL_COUNT = 1000, 100
+REGISTERS, TIMED = 1000, 20
 SETTINGS = {"job_queue_size": str(2 * CONNECTIONS)}  # the default queue would refuse most of the connections
 
 
@@ -34,3 +36,19 @@ def run(lab: Lab) -> Cases:
             }
         )
     yield "scale", Case("Echo on Stoker, at scale", "requests/s", rates)
+
+
+def run_registers(lab: Lab) -> Cases:
+    """Models without workers, each of which is in a snapshot on disk before its reply."""
+    if not lab.among("stoker-torchserve"):
+        return
+    with lab.running(Setup("stoker-torchserve", [ECHO], snapshots=True), SMALL_JSON) as server:
+        times, archive = [], replace(ECHO, name="idle", config={}).pack(server.folder / "store")
+        for number in range(REGISTERS):
+            began = time.perf_counter()
+            server.manage("POST", f"/models?url={archive}&model_name=m{number}")
+            times.append(1000 * (time.perf_counter() - began))
+    yield (
+        "registers",
+        Case("One of 1,000 register calls", "ms", {"the first": times[:TIMED], "the last": times[-TIMED:]}),
+    )
