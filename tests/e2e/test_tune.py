@@ -159,6 +159,12 @@ def test_a_present_setting_beyond_the_flags_does_not_win(folder, present):
     assert max(trial["batch_size"] for trial in found["trials"]) == found["yaml"]["batchSize"] == 4
 
 
+def test_a_handler_that_reads_its_yaml_finds_the_setting_that_is_tried(folder):
+    write(folder / "model", **{"model-config_yaml": "batchSize: 2"})
+    found = tune(folder, sleeper('[row["body"] for row in batch[: context.model_yaml_config["batchSize"]]]'))
+    assert found["yaml"]["batchSize"] == 4 and not any(trial["rejected"] for trial in found["trials"])
+
+
 def test_where_no_setting_is_within_the_limits_nothing_is_written(folder):
     write(folder / "model", handler_py=sleeper('[row["body"] for row in batch]') + "\n    BIG = b'x' * (50 << 20)")
     limits = ("--p99", "50ms", "--memory", "40MB", "--max-batch-size", 1, "--max-workers", 1)
@@ -187,6 +193,7 @@ def test_an_interrupt_ends_the_workers(folder):
         (["model", "-i", "inputs", "--memory", "4"], "give a unit"),
         (["model", "-i", "inputs"], "fails. Tuning needs inputs that the model answers."),
         (["sequences", "-i", "inputs"], "has sequenceBatching"),
+        (["own_threads", "-i", "inputs", "--write"], "has a threads key that is not a number of threads"),
         (["model/handler.py", "-i", "inputs", "--write"], "is a single file, which has no YAML"),
         (["m.mar", "-i", "inputs", "--write"], "m.mar is an archive. Tune the folder that it was packed from"),
         (["hf://owner/name", "-i", "inputs", "--write"], "hf://owner/name is not on this machine"),
@@ -196,6 +203,7 @@ def test_an_interrupt_ends_the_workers(folder):
 def test_what_cannot_be_tuned_or_written_is_refused_with_the_reason(folder, words, said):
     write(folder / "model", handler_py=sleeper("[1 / 0]"))
     write(folder / "sequences", handler_py="", **{"model-config_yaml": "sequenceBatching: true"})
+    write(folder / "own_threads", handler_py="", **{"model-config_yaml": "threads: auto"})
     write(write(folder / "unpacked") / "MAR-INF", MANIFEST_json='{"model": {"handler": "handler.py"}}')
     zipfile.ZipFile(folder / "m.mar", "w").close()
     done = run(folder, "tune", *words, HF_HUB_OFFLINE="1")

@@ -7,7 +7,7 @@ import os
 import pickle
 import subprocess
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -88,6 +88,10 @@ class Harness(Engine):
         """Once, for all the loads that follow."""
         self._files = await self.prepare(registration)
         self.spec, self.tuning = self._files.spec, self._files.tuning
+
+    def show_in_yaml(self, keys: Mapping[str, Any]) -> None:
+        """From the next load on, the handler finds these in its YAML in place of the file's own."""
+        self._files.spec = replace(self._files.spec, model_yaml={**self.spec.model_yaml, **keys})
 
     def loaded(self, **tuning: Any) -> contextlib.AbstractAsyncContextManager[Model]:
         return self.trial(self._files, replace(self.tuning, **(_PLAIN | tuning)))

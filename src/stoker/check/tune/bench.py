@@ -9,6 +9,7 @@ import psutil
 
 from stoker.check.answers import Outcome, Sample
 from stoker.check.harness import Harness
+from stoker.check.tune.keys import keys_of
 from stoker.check.tune.reference import Reference, spread
 from stoker.check.tune.traffic import Prepared, Run, keep_busy
 from stoker.check.variants import leaves_second_unread
@@ -86,6 +87,7 @@ class Bench:
     def __init__(self, harness: Harness, launchers: _Launchers, stack: contextlib.AsyncExitStack) -> None:
         self.harness, self._launchers, self._stack = harness, launchers, stack
         self._loaded: tuple[Setting, Model] | None = None
+        self._is_as_saved = False  # whether the loaded handler has read the YAML file as it is now
         self._learners: dict[tuple[int, int], BatchLearner] = {}  # the latest, by workers and threads
         self._slowest: float | None = None  # of the reference answers
 
@@ -156,7 +158,7 @@ class Bench:
         reference = self.reference
         await self.unload()
         while change := await asyncio.to_thread(reference.first_change, run.answers):
-            await self._load(self._alone)
+            await self._load(self._alone, as_saved=True)
             for _ in range(2):
                 if (outcome := await self.harness.ask(reference.samples[change.sample])).is_good:
                     reference.note_repeat(change.sample, outcome)
@@ -165,7 +167,7 @@ class Bench:
         return None
 
     async def _time(self, probe: Probe) -> Result:
-        setting, is_new = probe.setting, not (self._loaded and self._loaded[0] == probe.setting)
+        setting, is_new = probe.setting, not self._has_loaded(probe.setting)
         model = await self._load(setting)
         if (serving := sum(worker.takes_calls for worker in model.pool.workers)) < setting.workers:
             return Result(rejection=Rejection.NO_ROOM, reason=f"Only {serving} of the workers fit in memory.")
@@ -232,9 +234,15 @@ class Bench:
             raise _AnswersChanged(run)
         return None
 
-    async def _load(self, setting: Setting) -> Model:
-        if not (self._loaded and self._loaded[0] == setting):
+    def _has_loaded(self, setting: Setting, as_saved: bool = False) -> bool:
+        return bool(self._loaded and self._loaded[0] == setting and self._is_as_saved == as_saved)
+
+    async def _load(self, setting: Setting, as_saved: bool = False) -> Model:
+        """Some handlers size their batches or pools by the YAML, so a trial's handler reads what would be written."""
+        if not (self._loaded and self._has_loaded(setting, as_saved)):
             await self.unload()
+            self._is_as_saved = as_saved
+            self.harness.show_in_yaml({} if as_saved else keys_of(setting, self.harness.tuning))
             loading = self.harness.loaded(
                 min_workers=setting.workers,
                 max_workers=setting.workers,
@@ -258,7 +266,7 @@ class Bench:
 
     async def _load_or_explain(self, setting: Setting) -> Model:
         try:
-            return await self._load(setting)
+            return await self._load(setting, as_saved=True)
         except WorkersFailed as failed:
             explanation = f"\n{render(failed.incident)}" if failed.incident else ""
             raise StokerError(f"{self.harness.spec} does not load, so it cannot be tuned.{explanation}") from None

@@ -9,6 +9,7 @@ import textwrap
 from typing import Any, NamedTuple
 
 from stoker.check.answers import duration
+from stoker.check.tune.keys import keys_of
 from stoker.check.tune.session import Findings, describe
 from stoker.domain.secrets import redact, redact_all
 from stoker.policy.incident_text import harmless
@@ -35,13 +36,7 @@ class Row(NamedTuple):
 
 def winning_keys(findings: Findings) -> dict[str, int | str]:
     """The winner, as keys of a model's YAML."""
-    if not findings.winner:
-        return {}
-    workers, threads, size, delay = findings.winner.setting
-    # A model that follows demand goes on doing so, up to the number that is of use.
-    least = min(workers, findings.tuning.min_workers or 1) if findings.tuning.autoscale else workers
-    keys: dict[str, int | str] = {"minWorkers": least, "maxWorkers": workers, "threads": threads, "batchSize": size}
-    return keys | {"maxBatchDelay": "auto" if delay is None else delay} if size > 1 else keys
+    return keys_of(findings.winner.setting, findings.tuning) if findings.winner else {}
 
 
 def to_json(findings: Findings, written: str | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from time import monotonic
 from stoker.check.answers import Sample
 from stoker.check.resources import further_workers
 from stoker.check.tune.bench import Bench
+from stoker.check.tune.keys import has_own_threads_key
 from stoker.domain.errors import ConfigError
 from stoker.domain.spec import Tuning
 from stoker.engine.model.model import Model
@@ -114,6 +115,11 @@ async def prepare(
         raise ConfigError(
             f"{harness.spec} has sequenceBatching, so it cannot be tuned on single requests.",
             "Its answers depend on the earlier requests of a sequence.",
+        )
+    if has_own_threads_key(harness.spec.model_yaml):
+        raise ConfigError(
+            f"The YAML of {harness.spec} has a threads key that is not a number of threads.",
+            "The winner would replace it. If the handler reads that key, rename it in both places. If not, remove it.",
         )
     progress("Loading the model and taking its answers", 0)
     present = present_setting(bench)
