@@ -293,6 +293,7 @@ class Worker:
         elif not self._paused and self._unread_jobs():
             self._paused = True
             self._process.transport.pause_reading()
+            self._stop_working_ahead()  # it could go on answering, but those answers would not be read
 
     def _unread_jobs(self) -> list[Job]:
         jobs = (job for batch in self.batches.values() for job in batch.jobs)
@@ -360,10 +361,14 @@ class Worker:
         if len(self.batches) < 2:
             return
         if running in self.batches and self._process.slots[page.STARTED] <= running < self._last_number:
-            self._fast_streak, self.room = 0, min(self.room, 1)
-            self._recall()
+            self._stop_working_ahead()
         else:
             self._watch_for_stall()
+
+    def _stop_working_ahead(self) -> None:
+        self._fast_streak, self.room = 0, min(self.room, 1)
+        if self._may_work_ahead and len(self.batches) > 1:
+            self._recall()
 
     def _recall(self) -> None:
         """Takes back the batches that wait behind a slow one.
