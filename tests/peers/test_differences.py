@@ -110,6 +110,7 @@ def _(s):
 
 # Management
 
+row("No header names", None, "1.0", lambda s: s.predict("m", json={}).headers.get("x-model-version"))
 row("`memoryUsage`", False, True, lambda s: {"state", "incidents", "notices"} <= set(s.describe("m")))
 row("A management parameter", 200, 400, lambda s: s.management.get("/models?limit=many").status_code)
 row("A last page", True, False, lambda s: "nextPageToken" in s.management.get(f"/models?limit={len(s.names())}").json())

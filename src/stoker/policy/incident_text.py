@@ -93,7 +93,7 @@ def _evidence(evidence: Evidence) -> Iterator[str]:
         yield ("Caused by " if number else "") + raised.type + (": " if message else "") + "\n  ".join(message)
         yield from _frames(raised.frames)
     if evidence.stack:
-        yield "Stack, innermost first:"
+        yield "Stack, innermost first, with libraries listed last:"
         yield from _frames(evidence.stack)
     if memory := evidence.memory:
         yield f"Memory: {describe_size(memory.used)} used of {describe_size(memory.limit)} ({memory.limit_source})"

@@ -190,7 +190,12 @@ class LibraryTemplates:
             self._templates[set_up, steps] = made
             process.closed.add_done_callback(lambda _: self._drop(made))
             names = ", ".join(dict.fromkeys(module.partition(".")[0] for module, _, _ in steps[done:]))
-            log.info("A template has imported %s in %.1f s (pid %d)", names, report.seconds, process.pid)
+            log.info(
+                "Imported %s in %.1f s, so that workers start faster (template pid %d)",
+                names,
+                report.seconds,
+                process.pid,
+            )
 
     async def _import(
         self, process: Process, set_up: SetUp, parent: LibraryTemplate | None, steps: Steps, patience: float
