@@ -4,8 +4,10 @@ import itertools
 import json
 import math
 import os
+import re
+import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 STATUS, BODY = "status", "body"
@@ -13,6 +15,16 @@ STATUS, BODY = "status", "body"
 _MISSING = object()
 _MOST_SHOWN = 80
 _FIRST_WITHOUT_FRACTION = 1 << 23  # from here on, every float32 is a whole number
+_FLOAT32_ROUNDING, _FLOAT64_ROUNDING = 1e-5, 1e-14  # relative, after a long sum
+_SHARE_OF_THE_LARGEST, _LEAST_ABSOLUTE = 0.01, 1e-7
+
+# What a protocol writes around the model's answer. It is found in the bytes, since a reply may be a stream of events or
+# end in binary tensors. No pattern can match inside a JSON string, where quotes are escaped.
+_HEAD = 1024
+_COMPLETION = re.compile(rb'"object":\s*"(?:chat\.completion|text_completion)')
+_COMPLETION_ID, _CREATED = re.compile(rb'("id":\s*"(?:chat)?cmpl-)[\w-]*'), re.compile(rb'("created":\s*)\d+')
+_INFERENCE = re.compile(rb'("model_name":\s*"[^"]*",\s*"model_version":\s*")[^"]*(?=",\s*"outputs")')
+_MODELS_OWN = re.compile(r"\$\.(?:choices\[\d+\]\.(?:text|message\.content)$|outputs\[\d+\]\.data\b)")
 
 
 class Answer(NamedTuple):
@@ -24,7 +36,10 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How far apart two fractions may be. A batch, or another number of threads, sums in another order."""
+    """How far apart two fractions may be. A batch, or another number of threads, sums in another order.
+
+    Up to their usual values, both give way where they would hide far more than rounding. Larger ones hold as they are.
+    """
 
     relative: float = 1e-3
     absolute: float = 1e-4
@@ -58,14 +73,18 @@ def differences(
         return [Difference(STATUS, str(old.status), str(new.status))]
     if old.body == new.body:
         return []
+    before, after = _without_stamps(old.body), _without_stamps(new.body)
+    if before == after:
+        return []
     try:
-        return list(itertools.islice(_in_json("$", _parse(old.body), _parse(new.body), tolerance), most))
+        one, other = _parse(before), _parse(after)
+        return list(itertools.islice(_in_json("$", one, other, _scaled_to([one, other], tolerance)), most))
     except (ValueError, RecursionError):
-        return [_in_bytes(old.body, new.body)]
+        return [_in_bytes(before, after)]
 
 
 def value_paths(body: bytes) -> list[str]:
-    """Every place where a body holds a value, named as in a Difference."""
+    """Every place where a body holds a value of the model's, named as in a Difference."""
 
     def below(path: str, value: Any) -> Iterator[str]:
         if value and isinstance(value, dict):
@@ -78,9 +97,38 @@ def value_paths(body: bytes) -> list[str]:
             yield path
 
     try:
-        return list(below("$", _parse(body)))
+        paths = list(below("$", _parse(body)))
     except (ValueError, RecursionError):
         return [BODY] if body else []
+    return list(filter(_MODELS_OWN.match, paths)) or paths
+
+
+def _without_stamps(body: bytes) -> bytes:
+    """KServe's replies name the version, and OpenAI's have an id and the time. Those differ between equal models."""
+    if _COMPLETION.search(body, 0, _HEAD):
+        return _CREATED.sub(rb"\g<1>0", _COMPLETION_ID.sub(rb"\1", body))
+    found = _INFERENCE.search(body, 0, _HEAD)
+    return body[: found.end(1)] + body[found.end() :] if found else body
+
+
+def _scaled_to(value: Any, tolerance: Tolerance) -> Tolerance:
+    """If all of an answer's fractions are tiny, the usual absolute tolerance would leave none of them compared."""
+    if tolerance.absolute > USUAL_TOLERANCE.absolute:
+        return tolerance
+    absolute = _LEAST_ABSOLUTE
+    for number in _fractions_in(value):
+        absolute = max(absolute, abs(number) * _SHARE_OF_THE_LARGEST)
+        if absolute >= tolerance.absolute:
+            break
+    return replace(tolerance, absolute=min(absolute, tolerance.absolute))
+
+
+def _fractions_in(value: Any) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _fractions_in(member)
 
 
 def _parse(body: bytes) -> Any:
@@ -128,10 +176,17 @@ def _is_same(old: Any, new: Any, tolerance: Tolerance) -> bool:
     try:
         if all(abs(each) < _FIRST_WITHOUT_FRACTION and each % 1 == 0 for each in (old, new)):
             return False
-        is_close = math.isclose(old, new, rel_tol=tolerance.relative, abs_tol=tolerance.absolute)
+        relative = tolerance.relative
+        if abs(old - new) >= 1 and relative <= USUAL_TOLERANCE.relative:  # 0.1 % of a Unix time is three weeks
+            relative = min(relative, _FLOAT32_ROUNDING if _is_float32(old) and _is_float32(new) else _FLOAT64_ROUNDING)
+        is_close = math.isclose(old, new, rel_tol=relative, abs_tol=tolerance.absolute)
         return is_close or (math.isnan(old) and math.isnan(new))
     except OverflowError:
         return False
+
+
+def _is_float32(number: float) -> bool:
+    return bool(struct.unpack("f", struct.pack("f", float(number)))[0] == number)
 
 
 def _in_bytes(old: bytes, new: bytes) -> Difference:

@@ -3,6 +3,9 @@ import pytest
 from stoker.policy.comparison import judge
 from stoker.policy.differences import Answer, Tolerance
 
+CHOICE = '{"object": "text_completion", "choices": [{"index": 0, "text": "%s"}]}'
+TENSOR = '{"model_name": "m", "outputs": [{"name": "y", "shape": [1], "data": [%d]}]}'
+
 
 def judged(old, new):
     """Each side is its answers, separated by bars. A number after # is a status."""
@@ -35,6 +38,8 @@ def judged(old, new):
         ("[1, 2]|[3, 4]", "[1, 2]", "unknown", ["$[0]", "$[1]"]),
         ("one|two", "three", "unknown", ["body"]),
         ("[1]|[1, 2]", "[7]", "unknown", ["$"]),
+        (CHOICE % "a" + "|" + CHOICE % "b", CHOICE % "", "unknown", ["$.choices[0].text"]),
+        (TENSOR % 1 + "|" + TENSOR % 2, TENSOR % 99, "unknown", ["$.outputs[0].data[0]"]),
         ("#503", "#503", "unknown", []),
         ("#302", "#302", "unknown", []),
         ("#503|[1]", "[1]", "unknown", []),
