@@ -49,7 +49,7 @@ async def replay(harness: Harness, capture: Capture, say: Say) -> Replay:
             at_fault = await _failing_alone(harness, batch, say) if len(batch) > 1 else list(batch)
             return replace(result, verdict=verdict, answers=answers, incident=incident, at_fault=at_fault)
         result.answers += answers
-    is_turned_away = any(status_of(outcome) in (401, 403) for _, outcome in result.answers)
+    is_turned_away = any(replaying.is_turned_away(each.call, status_of(outcome)) for each, outcome in result.answers)
     doubts = [f"The stream of request {request.name} did not end." for request, each in result.answers if each.is_cut]
     return _passed(result, harness, capture, doubts, is_turned_away)
 

@@ -1,6 +1,6 @@
 """What a replay shows: whether a failure is the same one, and whether its absence proves anything."""
 
-from stoker.domain.capture import Capture, Inventory
+from stoker.domain.capture import Capture, CapturedCall, Inventory
 from stoker.domain.incident import Incident, Kind
 from stoker.policy.retry import killed_from_outside
 
@@ -25,10 +25,16 @@ def changes(then: Inventory, now: Inventory) -> list[tuple[str, str | None, str 
     return [each for each in [("Python", then.python, now.python), *versions] if each[1] != each[2]]
 
 
+def is_turned_away(call: CapturedCall, status: int) -> bool:
+    """Whether a refusal may be of the *** that stands for a credential. In a field, that can fail any validation."""
+    headers = {name.decode("latin-1") for name, _ in call.headers}
+    return status in (401, 403) or (400 <= status < 500 and not headers.issuperset(call.hidden))
+
+
 def doubts(capture: Capture, is_edited: bool, has_gpu: bool, is_turned_away: bool) -> list[str]:
     """Why requests that are now answered do not show that the failure is mended.
 
-    `is_edited` says that the model's code has changed, and `is_turned_away` that a request got a 401 or a 403.
+    `is_edited` says that the model's code has changed.
     """
     incident, calls = capture.incident, [call for batch in capture.batches for call in batch]
     found = [f"Request {call.id} was not kept, because {call.omitted}." for call in calls if call.omitted]

@@ -39,6 +39,46 @@ def test_fields_and_json_keys_are_known_by_their_names():
     assert clean.hidden == ["access_token", "OpenAI_API_Key", "password"]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(b'{"%s": "SECRET"}' % key for key in (b"clientSecret", b"dbPassword", b"bearer_token", b"Cookie")),
+        b'{"credentials": {"user": "SECRET", "more": [{"pass": "SECRET"}], "on": true}, "text": "hi"}',
+        b'{"api_keys": ["SECRET", "SECRET"], "text": "hi"}',
+        b'{"url": "https://example.com/a.jpg?size=2&X-Amz-Signature=SECRET&v=1"}',
+        b'{"url": "https:\\/\\/example.com\\/a.jpg?sv=1\\u0026sig=SECRET"}',
+        b'{"db": "postgres://me:SECRET@example.com/db"}',
+        b"https://example.com/a.jpg?token=SECRET",
+        b'{"header": "Bearer SECRET"}',
+        b"use hf_SECRET for it",
+    ],
+)
+def test_a_credential_in_a_body_is_replaced_and_the_rest_stays(body):
+    clean = without_credentials(CapturedCall("1", [], [("body", "", body.replace(b"SECRET", b"s3cret" * 6))]))
+    assert (clean.inputs[0][2], len(clean.hidden)) == (body.replace(b"SECRET", b"***"), 1)
+
+
+def test_a_number_a_web_token_and_a_nested_field_are_hidden_too():
+    body = b'{"password": 123456, "token": "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln", "n": 7}'
+    clean = without_credentials(CapturedCall("1", [], [("body", "", body), ("user[password]", "", b"p")]))
+    assert [content for _, _, content in clean.inputs] == [
+        b'{"password": 0, "token": "eyJhbGciOiJIUzI1NiJ9.***", "n": 7}',
+        b"***",
+    ]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"url": "http://example.com:80/a?id=7&design=b", "valid_token": "a", "secretary": "Bearer of news"}',
+        b"\x89PNG\r\n\x1a\n\x00?sig=abc",
+    ],
+)
+def test_what_only_resembles_a_credential_stays(body):
+    call = CapturedCall("1", [], [("body", "", body)])
+    assert without_credentials(call) == call
+
+
 def test_a_request_that_quotes_one_of_the_servers_keys_is_left_out(monkeypatch):
     for name in ("_keys", "_key_pattern", "_shortest"):
         monkeypatch.setattr(secrets, name, getattr(secrets, name))

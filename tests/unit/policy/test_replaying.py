@@ -2,7 +2,7 @@ import pytest
 
 from stoker.domain.capture import CapturedCall, Inventory
 from stoker.domain.incident import Kind
-from stoker.policy.replaying import changes, doubts
+from stoker.policy.replaying import changes, doubts, is_turned_away
 from support.captures import a_capture
 
 WHOLE = [CapturedCall("1", [], [])]
@@ -29,6 +29,12 @@ def test_what_the_capture_lacks_leaves_a_doubt(capture, as_it_was, once_edited):
 
 def test_being_turned_away_for_a_hidden_credential_is_no_mend():
     assert doubts(a_capture(HIDDEN), is_edited=True, has_gpu=False, is_turned_away=True)
+
+
+def test_any_refusal_may_be_of_a_hidden_field_but_only_some_of_a_hidden_header():
+    header, field = (CapturedCall("1", [(b"Cookie", b"***")], [], hidden=[name]) for name in ("Cookie", "api_key"))
+    assert [is_turned_away(header, status) for status in (200, 401, 422)] == [False, True, False]
+    assert [is_turned_away(field, status) for status in (200, 401, 422)] == [False, True, True]
 
 
 def test_packages_that_were_added_removed_or_changed_are_listed():
