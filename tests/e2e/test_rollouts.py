@@ -104,6 +104,35 @@ def test_a_slow_or_leaking_version_is_rolled_back_and_loses_no_request(server, n
     assert rollback_incident(server, outcome(server, name))["rule"] == rule
 
 
+def test_a_version_whose_clients_give_up_on_it_is_rolled_back_before_its_own_timeout(server):
+    gate = server.root / "late-gate"
+    serve = f"while kept.append(0) or len(kept) > 30 and not os.path.exists({str(gate)!r}): time.sleep(0.01)"
+    versions(server, "late", serve=serve)
+    with Load(server, "late", clients=8, patience=1):
+        start(server, "late/2.0", canary=50, step_seconds=600)
+        try:
+            status = outcome(server, "late")
+        finally:
+            gate.touch()
+    assert rollback_incident(server, status)["rule"] == "rollout_errors"
+    assert "Its clients gave up waiting" in status["message"]
+
+
+def test_a_version_is_not_promoted_while_it_hangs_on_a_request(server):
+    gate = server.root / "hang-gate"
+    serve = f'while body.get("hang") and not os.path.exists({str(gate)!r}): time.sleep(0.01)'
+    versions(server, "hangs", serve=serve, workers=2)
+    start(server, "hangs/2.0", canary=50, step_seconds=5, step_requests=20)
+    with ThreadPoolExecutor(1) as pool, Load(server, "hangs"):
+        hung = pool.submit(server.predict, "hangs/2.0", json={"hang": True})
+        try:
+            wait_for(lambda: reach(server, "hangs", "running")["progress"] == 1, "the step to have all that it needs")
+            wait_for(lambda: "has worked on a request" in reach(server, "hangs", "running")["message"], "the reason")
+        finally:
+            gate.touch()
+        assert (hung.result().ok, outcome(server, "hangs")["state"]) == (True, "promoted")
+
+
 def test_a_stream_that_is_cut_counts_as_a_failure(server):
     versions(server, "streams", old={"serve": STREAM}, serve=f"{STREAM}; raise ValueError")
     with Load(server, "streams") as load:
@@ -167,6 +196,13 @@ def test_a_sequence_stays_with_its_version_through_a_rollout_and_beyond(server):
     assert server.management.post("/models/chat/rollback").ok
     assert where([*homes, 40, 41]) == {**homes, 40: "2.0", 41: "1.0"}
 
+    register_version(server, "chat", "3.0", **sequences)
+    start(server, "chat/3.0", canary=50, step_seconds=600)
+    reach(server, "chat", "running")
+    assert (where(homes), set(where(range(50, 80)).values())) == (homes, {"1.0", "3.0"})
+    assert server.management.post("/models/chat/rollback").ok
+    assert where(homes) == homes
+
 
 def test_without_traffic_it_waits_and_an_operator_can_end_it(server):
     versions(server, "quiet", workers=0)
@@ -221,6 +257,7 @@ def test_what_makes_no_sense_is_refused(server):
     [
         ("same", 'answer["scores"][0] += 1e-6', 0, "None of the "),
         ("other", 'answer["scores"][1] = 0.5', 1, "$.scores[*] differs in "),
+        ("huge", 'kept.append(0); answer = "x" * 4_300_000 if len(kept) == 5 else answer', 1, "-> over 4 MB"),
         ("broken", "raise ValueError", 1, "was rolled back"),
     ],
 )

@@ -63,7 +63,8 @@ def serving(server, name, **options):
 class Load:
     """Clients that each send one request after another. `replies` counts them by version and status."""
 
-    def __init__(self, server, name, clients=4, bodies=({},)):
+    def __init__(self, server, name, clients=4, bodies=({},), patience=PATIENCE):
+        self._patience = patience
         self._url, self._bodies = f"{server.inference.url}/predictions/{name}", bodies
         self._seen, self._stop = [], threading.Event()
         self._threads = [threading.Thread(target=self._send) for _ in range(clients)]
@@ -88,7 +89,7 @@ class Load:
             while not self._stop.wait(0.02):  # so that the commands under test get some of the processor
                 for body in self._bodies:
                     try:
-                        reply = session.post(self._url, json=body, timeout=PATIENCE)
+                        reply = session.post(self._url, json=body, timeout=self._patience)
                         self._seen.append((reply.headers.get("x-model-version"), reply.status_code))
                     except requests.RequestException:
                         self._seen.append((None, "cut"))

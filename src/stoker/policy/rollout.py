@@ -29,6 +29,7 @@ _FEWEST_BATCHES = 20
 _LEAK, _NEGLIGIBLE_GROWTH = 64 * MB, 4 * MB
 _FEWEST_FOR_LEAK, _WARM_UP_REQUESTS = 30, 10  # requests in all, and for each worker
 _LONGEST_SILENCE, _TIMES_THE_SLOWEST = 30.0, 20
+_FAR_LONGER, _LEAST_OVERDUE, _LEAST_STUCK = 4, 0.1, 1.0  # a factor, and seconds
 
 
 class Action(Enum):
@@ -81,6 +82,23 @@ def judge_silence(new: Counts, old: Times, waited: float) -> Verdict | None:
         return None
     finding = f"It answered no request in {waited:.0f} s. The old version's slowest took {_time(old.quantile(1))}."
     return Verdict(Action.ROLL_BACK, "latency", finding)
+
+
+def overdue_after(old: Times) -> float:
+    """A client that leaves once a handler has had its request for so long was failed, and is not just impatient."""
+    return _FAR_LONGER * old.quantile(0.95) + _LEAST_OVERDUE
+
+
+def judge_held(old: Times, old_held: float, new_held: float) -> Verdict | None:
+    """A request that hangs counts only once it times out, and every step could be over by then.
+
+    `old_held` and `new_held` are the longest that a worker of each version has had a batch that it still has.
+    """
+    slowest = max(old.quantile(1), old_held)
+    if not old.count or new_held < max(_LEAST_STUCK, _FAR_LONGER * slowest):
+        return None
+    finding = f"It has worked on a request for {_time(new_held)}. The old version's slowest took {_time(slowest)}."
+    return Verdict(Action.WAIT, "latency", finding)
 
 
 def judge_failures(steps: Sequence[Step]) -> Verdict | None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from stoker.domain.call import Call, Reply
 from stoker.domain.errors import CallFailed
+from stoker.engine.lookup import Front
 from stoker.engine.model.model import Model
 from stoker.engine.rollouts.side import NEVER_STARTED, Side
 from stoker.policy.rollout import may_send
@@ -91,10 +92,11 @@ class Canary:
 class SequenceKeeper:
     """After the default version has changed, keeps each open sequence with the version that has its state."""
 
-    def __init__(self, default: Model, others: list[Model]) -> None:
+    def __init__(self, usual: Front, reached: list[Model], others: list[Model]) -> None:
+        """`usual` is the default version or a rollout, and `reached` has the versions that it gives calls to."""
         self.others = others
-        self._default = default
+        self._usual, self._reached = usual, reached
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
-        models = (self._default, *self.others)
-        return next((model for model in models if model.has_sequence_of(call)), self._default).submit(call)
+        home = next((model for model in (*self._reached, *self.others) if model.has_sequence_of(call)), None)
+        return (home if home and home not in self._reached else self._usual).submit(call)

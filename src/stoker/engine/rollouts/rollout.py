@@ -141,6 +141,10 @@ class Rollout:
             return self._fail("memory", "A worker of it had to be replaced, because its memory kept growing.", leak)
         silence = policy.judge_silence(new.total, step.old.batch_times, now - next(iter(new.in_flight.values()), now))
         verdict = silence or policy.judge(self.plan, self._steps, old.memory, new.memory, now)
+        if step.old.batch_times.count:
+            old.overdue_after = new.overdue_after = policy.overdue_after(step.old.batch_times)
+        if verdict.action is not Action.ROLL_BACK and not verdict.finding:
+            verdict = policy.judge_held(step.old.batch_times, old.longest_held(), new.longest_held()) or verdict
         if verdict.action is Action.ROLL_BACK:
             self._roll_back(verdict)
         elif verdict.action is Action.WAIT or self._lacks_comparisons():
@@ -183,7 +187,7 @@ class Rollout:
             # A handler that catches its exception and answers with a status leaves an incident that no call names.
             underlying = new.incident or self._incident(self.new, Kind.HANDLER_ERROR)
             if not underlying:
-                verdict = verdict._replace(finding=f"{verdict.finding} Its handler set the status {new.status}.")
+                verdict = verdict._replace(finding=f"{verdict.finding} {new.cause}")
         self._owner.fail(self, verdict, underlying)
 
     def _fail(self, topic: str, finding: str, underlying: Incident | None = None) -> None:

@@ -9,7 +9,7 @@ from stoker.domain.errors import BadRequest, CallFailed, Conflict, Failure, NotS
 from stoker.domain.incident import Incident
 from stoker.domain.rollout import Plan, RolloutState, RolloutStatus
 from stoker.domain.status import ModelState
-from stoker.engine.lookup import Fronts
+from stoker.engine.lookup import Front, Fronts
 from stoker.engine.model.model import Model
 from stoker.engine.registry import Entry, Registry
 from stoker.engine.rollouts.canary import SequenceKeeper
@@ -122,8 +122,7 @@ class Rollouts:
             self._end(rollout, RolloutState.CANCELLED, f"Version {entry.version} was unregistered.")
         if name not in self._registry:
             self._latest.pop(name, None)
-        if name not in self._running:
-            self._keep_sequences(name)
+        self._keep_sequences(name)
 
     # What a rollout asks for
 
@@ -141,8 +140,7 @@ class Rollouts:
             self._registry.scale(rollout.new, least, most)
 
     def share_changed(self, rollout: Rollout) -> None:
-        assert rollout.front
-        self._fronts[rollout.new.name] = rollout.front
+        self._keep_sequences(rollout.new.name)
         self._registry.set_plan(rollout.new, rollout.plan)
         self._services.tasks.start(self._save_quietly())
 
@@ -215,13 +213,20 @@ class Rollouts:
             self._registry.choose_default(entry, self._registry.previous(entry.name))
 
     def _keep_sequences(self, name: str, outgoing: Entry | None = None) -> None:
+        """Sets what takes the model's calls. A version that has had calls keeps its sequences, also in a rollout."""
         front = self._fronts.pop(name, None)
         if name not in self._registry or not (default := self._registry.find(name).model):
             return
         had_calls = [*(front.others if isinstance(front, SequenceKeeper) else ()), outgoing and outgoing.model]
         models = (entry.model for entry in self._registry.versions(name) if entry.model in had_calls)
-        if others := [model for model in models if model and model is not default and model.tuning.sequence_batching]:
-            self._fronts[name] = SequenceKeeper(default, others)
+        others = [model for model in models if model and model is not default and model.tuning.sequence_batching]
+        usual: Front = default
+        reached = [default]
+        if (rollout := self._running.get(name)) and rollout.front and rollout.new.model:
+            self._fronts[name] = usual = rollout.front
+            reached.append(rollout.new.model)
+        if others:
+            self._fronts[name] = SequenceKeeper(usual, reached, others)
 
     def _refuse_if_stopped(self, name: str) -> None:
         if self._is_stopped:

@@ -13,7 +13,7 @@ from stoker.domain.rollout import Comparison
 from stoker.engine.rollouts.canary import is_awake
 from stoker.engine.rollouts.side import Side
 from stoker.engine.services import Services
-from stoker.policy.differences import Answer, differences
+from stoker.policy.differences import BODY, Answer, Difference, differences
 from stoker.policy.memory import MB
 from stoker.policy.rollout import may_send
 
@@ -39,6 +39,9 @@ class _Collector:
     @property
     def is_given_up(self) -> bool:
         return self.answer.done() and (self.answer.cancelled() or not self.answer.result())
+
+    def size_text(self) -> str:
+        return f"over {_LONGEST_ANSWER // MB} MB" if self.is_full else f"{self._size:,} bytes"
 
     def add(self, piece: bytes) -> None:
         self._size += len(piece)
@@ -102,10 +105,13 @@ class Shadow:
             if not (answer.cancelled() or answer.exception()) and (rest := answer.result().rest):
                 rest.abandon()
         old, new = await theirs.answer, await ours.answer
-        if not (old and new) or min(old.status, new.status) >= 400:  # two failures prove nothing
+        whole = old or new
+        if (theirs.is_full or ours.is_full) and whole and len(whole.body) < _LONGEST_ANSWER // 2:
+            found = [Difference(BODY, theirs.size_text(), ours.size_text())]
+        elif not (old and new) or min(old.status, new.status) >= 400:  # two failures prove nothing
             self._skipped += 1
             return
-        if len(old.body) + len(new.body) > SMALL_BODY and old != new:
+        elif len(old.body) + len(new.body) > SMALL_BODY and old != new:
             found = await asyncio.to_thread(differences, old, new)
         else:
             found = differences(old, new)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from collections.abc import AsyncIterator, Callable
 
 from stoker.domain.call import Call, Pieces, Reply
@@ -40,7 +41,8 @@ class Side:
         self.memory = MemoryTrace()
         self.in_flight: dict[str, float] = {}  # when each was sent, by id
         self.incident: Incident | None = None  # of the latest failure that had one
-        self.status = 0  # of the latest failure that had none
+        self.cause = ""  # of the latest failure, for want of an incident
+        self.overdue_after = math.inf  # a client that leaves after so many seconds of the handler's has been failed
         self.extra_delay = 0.0  # how much longer than the other version it waits for a batch to fill
         self.on_failure: Callable[[], None] = lambda: None
         self._clock = clock
@@ -63,6 +65,19 @@ class Side:
         workers = [worker for worker in self.model.pool.workers if worker.takes_calls]
         self.memory.add(self._served, sum(worker.growth.grown for worker in workers), len(workers))
 
+    def longest_held(self) -> float:
+        batches = (batch for worker in self.model.pool.workers for batch in worker.batches.values())
+        return max((self._clock() - batch.sent_at for batch in batches), default=0.0)
+
+    def _is_overdue(self, id: str) -> bool:
+        """Whether the handler has had the call for too long, or the call waits behind such ones on every worker."""
+        since = self._clock() - self.overdue_after
+        workers = [worker for worker in self.model.pool.workers if worker.batches or worker.takes_calls]
+        late = [[batch for batch in worker.batches.values() if batch.sent_at < since] for worker in workers]
+        if late and all(late) and not self.model.tuning.async_communication:
+            return True
+        return any(job.call.id == id for batches in late for batch in batches for job in batch.jobs)
+
     def _batch_served(self, batch: Batch, seconds: float) -> None:
         self._served += sum(job.is_over for job in batch.jobs)
         own = next((job for job in batch.jobs if job.call.id in self.in_flight), None)
@@ -74,6 +89,8 @@ class Side:
     ) -> None:
         def end(outcome: int | BaseException | None) -> None:
             self.in_flight.pop(id, None)
+            if outcome is None and self._is_overdue(id):
+                self._count_failure(False, "Its clients gave up waiting for the handler.")
             status = self._count(outcome)
             if on_end:
                 on_end(status)
@@ -103,16 +120,19 @@ class Side:
         if status < 400:
             self.counts.answered += 1
             self.total.answered += 1
-            return status
+        else:
+            self._count_failure(status < 500, f"Its handler set the status {status}.")
+        return status
+
+    def _count_failure(self, is_rejection: bool, cause: str) -> None:
         tuning, now = self.model.tuning, self._clock()
         has_room = self._group_size < tuning.batch_size or tuning.async_communication
         if not (has_room and now - self._group_began < _TOGETHER):
             self._group_began, self._group_size = now, 0
-        self._group_size, self.status = self._group_size + 1, status
+        self._group_size, self.cause = self._group_size + 1, cause
         for counts in (self.counts, self.total):
-            counts.add_failure(status < 500, self._group_size)
+            counts.add_failure(is_rejection, self._group_size)
         self.on_failure()
-        return status
 
 
 class _WatchedStream:
