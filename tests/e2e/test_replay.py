@@ -19,6 +19,8 @@ HANDLER = """
 import ctypes, time
 from ts.utils.util import PredictionException
 
+seen = []
+
 def answer(text, context, place):
     if text == "crash":
         ctypes.string_at(0)
@@ -26,6 +28,8 @@ def answer(text, context, place):
         time.sleep(600)
     if text == "header" and context.get_request_header(place, "X-Api-Key") == "swordfish-1234":
         raise PermissionError
+    if text == "again" and (seen.append(text) or len(seen) > 1):
+        raise OverflowError
     if text.startswith("raise"):
         return {}[text]
     return text.upper()
@@ -79,6 +83,8 @@ def gone():
         server.serve("lone", "batched", "typed.py", *settings)
         server.wait_healthy()
         replies = {text: send(server, "lone", text) for text in ("crash", "hang", "raise")}
+        assert server.predict("lone", data="again", headers={"Content-Type": "text/plain"}).ok
+        replies["again"] = send(server, "lone", "again")
         replies["header"] = send(server, "lone", "header", **SECRETS, **{"X-Mode": "fast"})
         for name, texts in {"batch": ["a", "raise", "b"], "mix": ["oil", "water", "c"]}.items():
             batch = list(pool.map(lambda text: send(server, "batched", text), texts))
@@ -123,6 +129,13 @@ def test_without_a_target_the_model_is_run_as_it_now_is(gone):
             assert (done.returncode, words in done.stdout + done.stderr) == (code, True), done
     finally:
         write(gone.root / "lone", handler_py=HANDLER)
+
+
+def test_a_failure_is_not_called_mended_while_nothing_has_changed(gone):
+    done = replay(gone, "again")
+    assert done.returncode == 2 and "files, packages and settings are as they were" in done.stdout
+    (shutil.copytree(gone.root / "lone", gone.root / "with_labels") / "labels.txt").write_text("cat")
+    assert replay(gone, "again", "with_labels").returncode == 0
 
 
 def test_a_typed_handlers_stream_is_replayed_on_the_route_that_it_came_by(gone):

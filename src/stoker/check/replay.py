@@ -20,6 +20,11 @@ Verdict = Literal["recurs", "fails", "unproven", "passes"]
 Batch = Sequence[CapturedRequest]
 Say = Callable[[str], None]
 
+_UNCHANGED = (
+    "The model's code, files, packages and settings are as they were. Unless you have mended something outside them, "
+    "the failure depends on a worker's earlier requests, on the machine or on chance."
+)
+
 
 @dataclass
 class Replay:
@@ -52,6 +57,13 @@ async def replay(harness: Harness, capture: Capture, say: Say) -> Replay:
     is_turned_away = any(replaying.is_turned_away(each.call, status_of(outcome)) for each, outcome in result.answers)
     doubts = [f"The stream of request {request.name} did not end." for request, each in result.answers if each.is_cut]
     return _passed(result, harness, capture, doubts, is_turned_away)
+
+
+def doubted_if_unchanged(result: Replay, capture: Capture) -> Replay:
+    """For a replay with the captured settings and headers. If nothing has changed, nothing was seen to be mended."""
+    if result.verdict == "passes" and replaying.is_unchanged(capture.inventory, result.inventory):
+        return replace(result, verdict="unproven", doubts=[_UNCHANGED])
+    return result
 
 
 async def debug(harness: Harness, capture: Capture) -> Replay:

@@ -95,6 +95,8 @@ def replay(
             _say(f"Replaying on {shown(model.url)}: {headline(capture.incident)}")
         signals = (signal.SIGTERM, signal.SIGHUP) if pdb else (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
         result = run_until_signal(_run(settings_of(capture, flags), model, capture, pdb), *signals)
+        if not (flags or timeout or given):
+            result = runs.doubted_if_unchanged(result, capture)
     if json:
         print(dumps(redact_all(_to_json(capture, result)), indent=2))
     else:
@@ -134,6 +136,8 @@ def _print_result(capture: Capture, result: runs.Replay) -> None:
             _print_answers(result)
         if result.answers:
             _say(_blame(result))
+        if result.verdict == "fails":
+            _print_hidden(capture)
         is_other = result.verdict == "fails" and result.answers
         _say("It fails in another way now." if is_other else "The failure recurs." if result.answers else "It fails.")
         return
@@ -141,12 +145,16 @@ def _print_result(capture: Capture, result: runs.Replay) -> None:
     if result.doubts:
         _say("\n  ".join(["The failure did not recur, but that does not show that it is mended:", *result.doubts]))
         return
-    if hidden := sorted({name for batch in capture.batches for call in batch for name in call.hidden}):
-        _say(f"These were credentials, and were sent as ***: {', '.join(hidden)}.")
+    _print_hidden(capture)
     if result.is_edited is False:
         _say("The model's code is as it was. Unless you have mended something else, the failure may depend on a")
         _say("worker's earlier requests or on the machine, and may come back.")
     _say("The failure does not recur.")
+
+
+def _print_hidden(capture: Capture) -> None:
+    if hidden := sorted({name for batch in capture.batches for call in batch for name in call.hidden}):
+        _say(f"These were credentials, and were sent as ***: {', '.join(hidden)}.")
 
 
 def _print_answers(result: runs.Replay) -> None:

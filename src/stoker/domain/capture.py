@@ -49,6 +49,7 @@ class Inventory:
     python: str = ""
     packages: dict[str, str] = field(default_factory=dict)  # versions, by normalised name
     code: str = ""  # a digest of the model's source files and YAML
+    files: str = ""  # a digest of the size and the start of each of its files, such as weights
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,13 @@ def changes(then: Inventory, now: Inventory) -> list[tuple[str, str | None, str 
     return [each for each in [("Python", then.python, now.python), *versions] if each[1] != each[2]]
 
 
+def is_unchanged(then: Inventory, now: Inventory) -> bool:
+    """Whether the code, the files and the packages are all known to be as they were."""
+    return (
+        bool(then.code and then.files) and (then.code, then.files) == (now.code, now.files) and not changes(then, now)
+    )
+
+
 def is_turned_away(call: CapturedCall, status: int) -> bool:
     """Whether a refusal may be of the *** that stands for a credential. In a field, that can fail any validation."""
     headers = {name.decode("latin-1") for name, _ in call.headers}
@@ -41,7 +48,8 @@ def doubts(capture: Capture, is_edited: bool, has_gpu: bool, is_turned_away: boo
     if capture.model.tuning.get("sequence_batching"):
         found.append("The model keeps state for each sequence, and a sequence's earlier requests are not captured.")
     if (hidden := sorted({name for call in calls for name in call.hidden})) and (is_turned_away or not is_edited):
-        found.append(f"The failure may depend on a credential that was not kept: {', '.join(hidden)}. Try --header.")
+        advice = "--header supplies a header again."
+        found.append(f"The failure may depend on a credential that was not kept: {', '.join(hidden)}. {advice}")
     if incident.kind is Kind.GPU_ERROR and not has_gpu:
         found.append("The failure was on a GPU, and this machine has none.")
     if incident.kind is Kind.OUT_OF_MEMORY and not is_edited:

@@ -24,6 +24,7 @@ for package in metadata.distributions(path=sys.argv[1:] + [path for path in sys.
 print(json.dumps([platform.python_version(), found]))
 """
 _PATIENCE = 30
+_MOST_FILES, _READ_OF_EACH = 1000, 1 << 18
 
 
 def take_inventory(spec: ModelSpec) -> Inventory:
@@ -39,7 +40,21 @@ def take_inventory(spec: ModelSpec) -> Inventory:
             timeout=_PATIENCE,
         )
         python, packages = json.loads(listed.stdout.splitlines()[-1])
-    return Inventory(python, packages, _digest_of_code(spec))
+    return Inventory(python, packages, _digest_of_code(spec), _digest_of_files(spec.directory))
+
+
+def _digest_of_files(folder: Path) -> str:
+    """Not of their times, which differ between copies. A server that runs in the folder has its logs there."""
+    digest, stamps = hashlib.sha256(), stamps_in(folder)
+    try:
+        for path in sorted(path for path in stamps if not Path(path).is_relative_to(folder / "logs"))[:_MOST_FILES]:
+            if os.path.isfile(path):  # opening a pipe would block
+                with open(path, "rb") as file:
+                    digest.update(ascii((os.path.relpath(path, folder), stamps[path][1])).encode())
+                    digest.update(file.read(_READ_OF_EACH))
+    except OSError:
+        return ""
+    return digest.hexdigest()
 
 
 def _digest_of_code(spec: ModelSpec) -> str:
