@@ -133,6 +133,17 @@ def test_a_version_is_not_promoted_while_it_hangs_on_a_request(server):
         assert (hung.result().ok, outcome(server, "hangs")["state"]) == (True, "promoted")
 
 
+@pytest.mark.parametrize("way", [{"canary": 50}, {"shadow": True}])
+def test_a_version_whose_size_limit_would_refuse_the_requests_is_rolled_back(server, way):
+    name = f"small_{next(iter(way))}"
+    versions(server, name, maxRequestSize=100, idempotent=True)
+    with Load(server, name, bodies=({"text": "x" * 200},)) as load:
+        start(server, f"{name}/2.0", **way, **QUICK)
+        status = outcome(server, name)
+    assert (status["state"], "maxRequestSize" in status["message"]) == ("rolled_back", True)
+    assert set(load.replies) == {("1.0", 200)}
+
+
 def test_a_stream_that_is_cut_counts_as_a_failure(server):
     versions(server, "streams", old={"serve": STREAM}, serve=f"{STREAM}; raise ValueError")
     with Load(server, "streams") as load:

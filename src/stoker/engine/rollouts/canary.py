@@ -46,6 +46,8 @@ class Canary:
         is_drawn = random.random() * 100 < self.percent
         if not (is_drawn and may_send(new.total, len(new.in_flight)) and is_awake(new.model)):
             return old.submit(call)
+        if new.turns_down_for_size(call):
+            return old.model.submit(call)  # it was not drawn for the old version, and so does not count there
         copy = replace(call, headers=list(call.headers))
         attempt = new.submit(copy)
         call.served_by = copy.served_by

@@ -67,7 +67,7 @@ class Shadow:
         self._pairs: set[asyncio.Task[None]] = set()
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
-        if not self._has_room_for(call):
+        if not self._has_room_for(call) or self._new.turns_down_for_size(call):
             self._skipped += 1
             return self._old.submit(call)
         copy = replace(call, version=self._new.model.spec.version, headers=list(call.headers))

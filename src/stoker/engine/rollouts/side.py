@@ -61,6 +61,13 @@ class Side:
         answer.add_done_callback(functools.partial(self._answered, call.id, on_piece, on_end))
         return answer
 
+    def turns_down_for_size(self, call: Call) -> bool:
+        """Counts it if so. The front goes by the default version's limit, and so would refuse it after a promotion."""
+        limit = self.model.tuning.max_request_size
+        if is_too_large := sum(len(content) for _, _, content in call.inputs) > limit:
+            self._count_failure(True, f"They are larger than its maxRequestSize ({limit} bytes).")
+        return is_too_large
+
     def sample_memory(self) -> None:
         workers = [worker for worker in self.model.pool.workers if worker.takes_calls]
         self.memory.add(self._served, sum(worker.growth.grown for worker in workers), len(workers))
