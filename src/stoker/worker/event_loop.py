@@ -20,4 +20,14 @@ def event_loop() -> AbstractEventLoop:
 
 def resolve(outcome: Any) -> Any:
     """What a handler's function returned or, if that must be awaited, its result."""
-    return event_loop().run_until_complete(outcome) if hasattr(outcome, "__await__") else outcome
+    return event_loop().run_until_complete(uncancelled(outcome)) if hasattr(outcome, "__await__") else outcome
+
+
+async def uncancelled(awaitable: Any) -> Any:
+    """For work that the worker never cancels. A CancelledError is no Exception, so it would end the process."""
+    import asyncio
+
+    try:
+        return await awaitable
+    except asyncio.CancelledError as error:
+        raise RuntimeError("The handler awaited a task that was cancelled.") from error

@@ -16,7 +16,7 @@ from stoker.worker.apis.protocol import Clients, Finished, Invocation
 from stoker.worker.apis.typed.callers import Caller, Outbox, Recipient
 from stoker.worker.apis.typed.values import Reject
 from stoker.worker.apis.typed.writing import BadResult
-from stoker.worker.event_loop import resolve
+from stoker.worker.event_loop import resolve, uncancelled
 
 if TYPE_CHECKING:
     from stoker.worker.apis.typed.api import TypedApi
@@ -260,7 +260,9 @@ class TypedInvocation(Invocation):
     # With or without an event loop
 
     async def _wait(self, awaitable: Any) -> Any:
-        return await awaitable if self._is_async else resolve(awaitable)
+        if not self._is_async:
+            return resolve(awaitable)
+        return await (awaitable if self._api.order.concurrent else uncancelled(awaitable))
 
     async def _for_each(self, step: Callable[[_Item], Coroutine[Any, Any, None]], items: list[_Item]) -> None:
         if self._api.signature.is_async and len(self._calls) > 1:

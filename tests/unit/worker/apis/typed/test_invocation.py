@@ -194,3 +194,15 @@ def test_a_generator_may_be_annotated_with_the_type_of_its_pieces(annotation):
 def test_a_proxy_is_told_not_to_hold_events_back():
     outcome = Handler("def predict(n: int): yield n")(as_json(1, accept="text/event-stream"))
     assert outcome.headers["x-accel-buffering"] == "no"
+
+
+def test_awaiting_a_cancelled_task_fails_one_request_and_not_the_worker():
+    handler = Handler("""
+        async def predict(cancels: bool):
+            task = asyncio.create_task(asyncio.sleep(0, "done"))
+            if cancels:
+                task.cancel()
+            return await task
+    """)
+    assert statuses(handler.batch(as_json(True), as_json(False))) == [503, 200]
+    assert [each["type"] for each in handler(as_json(True)).report["trouble"]["chain"]][-1] == "CancelledError"
