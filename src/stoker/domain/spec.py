@@ -62,7 +62,13 @@ class Tuning:
         shown_default="the worker's share of the CPUs",
         ours=True,
     )
-    batch_size: int = _key(1, "batchSize", "positive", "The most requests in one call of the handler.")
+    batch_size: int = _key(
+        1,
+        "batchSize",
+        "positive",
+        "The most requests in one call of the handler.",
+        shown_default="1, or 8 for `predict_batch`",
+    )
     # None is "auto": an idle worker never waits.
     max_batch_delay: int | None = _key(
         100,
