@@ -6,6 +6,7 @@ installed. The rest imports pydantic, and is imported only once a handler is kno
     signature   what the annotations say, as validators and schemas
     media       arrays, pictures and files, which pydantic does not know
     reading     a request's inputs to the handler's arguments
+    finite      the NaN and infinity among them
     writing     a result to a reply's body
     kserve      the same two steps for KServe's protocols
     openai      OpenAI's routes, which have methods of their own

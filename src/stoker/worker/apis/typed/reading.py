@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from stoker.wire.media_types import JSON, parse_media_type
 from stoker.wire.orders import Header, Input
 from stoker.wire.protocols import FILES_HEADER
+from stoker.worker.apis.typed.finite import checks_floats, sent_not_finite
 from stoker.worker.apis.typed.media import NPY_MAGIC, Upload
 from stoker.worker.apis.typed.schemas import ANYTHING, Schema
 from stoker.worker.apis.typed.signature import Signature
@@ -72,7 +73,7 @@ class Reader:
     def __init__(self, signature: Signature) -> None:
         self.schema = signature.input.schema
         self._signature, self._validator = signature, signature.input.adapter.validator
-        self._extra = signature.input.extra
+        self._extra, self._checks_floats = signature.input.extra, checks_floats(signature.input.adapter.core_schema)
         self._takes_text_or_file = bool(self.schema.kinds & {"string", "binary"})
         # A file that happens to hold JSON is still a file.
         self._takes_any_file = self.schema.kinds == {"binary"} and "image/*" not in str(self.schema.document)
@@ -111,9 +112,10 @@ class Reader:
     def validate(self, value: Any) -> Any:
         """For a value that did not come as JSON text. It is not strict, since a form has nothing but text."""
         try:
-            return self._validator.validate_python(value, strict=False, extra=self._extra)
+            valid = self._validator.validate_python(value, strict=False, extra=self._extra)
         except ValidationError as error:
             raise Invalid(*problems_of(error)) from None
+        return _finite(valid, value) if self._checks_floats else valid
 
     def _stands_for_the_body(self, name: str, media_type: str) -> bool:
         if name in self.schema.fields:
@@ -136,7 +138,8 @@ class Reader:
         try:
             is_plain = not kind.charset and not content.startswith(codecs.BOM_UTF8)
             text = content if is_plain else _text(BODY, media_type, content)
-            return self._validator.validate_json(text, extra=self._extra)
+            valid = self._validator.validate_json(text, extra=self._extra)
+            return _finite(valid, text) if self._checks_floats else valid
         except ValidationError as error:
             problems = problems_of(error)
         if content.lstrip().startswith(b"{") and not self.schema.kinds & {"object", "any"} and problems[0][0] == BODY:
@@ -167,6 +170,12 @@ class Reader:
             else:
                 fields[name] = value_of(schema, name, *values[0])
         return fields
+
+
+def _finite(valid: Any, sent: Any) -> Any:
+    if (name := sent_not_finite(valid, sent)) is not None:
+        raise Invalid((name or BODY, "Input should be a finite number"))
+    return valid
 
 
 def value_of(schema: Schema, name: str, media_type: str, content: bytes) -> Any:

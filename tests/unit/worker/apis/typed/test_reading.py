@@ -312,3 +312,43 @@ def test_a_file_keeps_its_name(signature, name):
     headers, inputs = form(("a", "text/csv", b"1"))
     call = [*headers, (FILES_HEADER, b'{"a": "rows.csv"}')], inputs
     assert Handler(f"def predict({signature}): return {name}.name")(call).json == "rows.csv"
+
+
+FLOATS = """
+@dataclasses.dataclass
+class Point:
+    x: float
+    most: float = float("inf")
+class Row(BaseModel):
+    cells: list[Optional[float]] = []
+    @field_validator("cells")
+    def fill(cls, cells): return [float("nan") if cell is None else cell for cell in cells]
+def predict(a: float = 0, least: float = -float("inf"), note: str = "", at: Optional[Point] = None, row: Row = Row()):
+    return "served"
+"""
+
+
+@pytest.mark.parametrize(
+    "call, name",
+    [
+        (request('{"a": NaN}', "application/json"), "a"),
+        (request('{"a": 1e999}', "application/json"), "a"),
+        (as_json({"a": "nan"}), "a"),
+        (as_json({"at": {"x": float("inf")}}), "at.x"),
+        (as_json({"row": {"cells": [1.0, -float("inf")]}}), "row.cells.1"),
+        (form(("a", b"inf")), "a"),
+    ],
+)
+def test_a_float_that_is_not_finite_is_the_clients_mistake(call, name):
+    assert Handler(FLOATS)(call).fields == {name: "Input should be a finite number"}
+
+
+def test_the_handlers_own_nan_and_infinity_are_not_refused():
+    for body in (
+        {"note": "NaN", "at": {"x": 1}},
+        {"row": {"cells": [1e308, 1e308 / 2, 1.0]}},
+        {"row": {"cells": [None]}},
+    ):
+        assert Handler(FLOATS)(as_json(body)).json == "served"
+    assert [*taking("float")(request("NaN")).fields] == ["body"]
+    assert taking("Annotated[float, Field(allow_inf_nan=True)]")(request("NaN")).json == "nan"
