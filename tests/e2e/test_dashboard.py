@@ -110,7 +110,7 @@ def test_it_asks_for_the_management_key_and_keeps_it_for_the_tab(server, locked)
 def test_when_the_key_stops_working_it_gives_a_command_that_makes_a_new_one(server, page):
     assert server.management.get("/token?type=management", headers=bearer(server, "API")).ok
     page.wait("#key-refused", "wrong or has expired")
-    assert page.text("#models") == ""
+    assert page.text("#models") == "" and page.text("#sign-out") == "Sign out"
     before = key(server, "management")
     command = page.text("#renewal").replace("API_KEY", key(server, "API")).replace("\\\n", "")
     program, _, header, url = shlex.split(command)
@@ -118,6 +118,11 @@ def test_when_the_key_stops_working_it_gives_a_command_that_makes_a_new_one(serv
     assert key(server, "management") != before
     page.sign_in(key(server, "management"))
     page.wait("#models", "echo")
+
+
+def test_requests_with_a_wrong_key_show_as_the_models_errors(server, page):
+    assert server.predict("echo", data="x", headers={"Authorization": "Bearer old"}).status_code == 400
+    page.wait("#models", "1 wrong or expired key")
 
 
 def test_signing_out_leaves_neither_the_key_nor_the_data(page):

@@ -16,6 +16,7 @@ from selenium.webdriver.support.select import Select
 from support.browser import chromium
 from support.dashboard import note_charts, opened
 from support.gpus import TORCH_HANDLER, stand_in_variables, weights
+from support.grpc_client import INFERENCE, channel, failure
 from support.server import Stoker
 
 SLEEPER = """
@@ -127,6 +128,90 @@ def test_every_model_has_its_rate_and_each_kind_of_failure_is_an_error(server, p
     assert last_minute(server, "m12")["problems"] == {"no_workers": 5}
     assert max(filter(None, page.drawn("rate")[1])) > 0
     page.wait("#models", "67 %")
+
+
+def test_requests_that_are_refused_before_the_queue_are_errors_too(server):
+    assert server.load("strict", SLEEPER, {"maxRequestSize": 1000}).ok
+    assert server.predict("strict", data="0" * 2000).status_code == 413
+    assert server.predict("strict/1.0", data="0", headers={"Content-Encoding": "gzip"}).status_code == 400
+    assert server.predict("unknown", data="0", headers={"Content-Encoding": "gzip"}).status_code == 400
+    with channel(server.grpc_inference_port) as over:
+        assert failure(over, INFERENCE, "Predictions", model_name="strict", input={"body": b"0" * 2000})
+    assert server.predict("strict", data="0").ok
+    wait_for(lambda: last_minute(server, "strict")["requests"] == 4, "a sample")
+    assert last_minute(server, "unknown")["requests"] == 0
+    [model] = json.loads(status(server, "strict", "--json"))["models"]
+    minute = model["lastMinute"]
+    assert (minute["requests"], minute["errors"]) == (4, 3)
+    assert minute["errorsByReason"] == {"too_large": 2, "bad_request": 1}
+    assert minute["requestsPerSecond"] > 0 and minute["meanSeconds"] == minute["p99Seconds"] > 0
+
+
+def test_a_shadows_copies_count_for_its_version_and_not_for_the_model(server):
+    for version, source in [("1.0", SLEEPER), ("2.0", SLEEPER.replace("float(", "0.3 + float("))]:
+        assert server.load("shaded", source, {"idempotent": True}, version=version, file=f"shaded{version}.mar").ok
+    assert server.management.post("/models/shaded/2.0/rollout", params={"shadow": "true"}).ok
+    wait_for(lambda: server.describe("shaded/2.0")["rollout"]["state"] == "running", "the shadow")
+    slowest = max(server.predict("shaded", data="0").elapsed.total_seconds() for _ in range(3))
+
+    def requests_by_version():
+        models = server.management.get("/ui/state").json()["models"]
+        return [model["lastMinute"]["requests"] for model in models if model["modelName"] == "shaded"]
+
+    wait_for(lambda: requests_by_version() == [3, 3], "a sample")
+    minute, metrics = last_minute(server, "shaded"), server.metrics.get("/metrics").text
+    assert minute["requests"] == 3 and minute["p99"] <= slowest
+    assert 'stoker_request_duration_seconds_count{model="shaded"} 3' in metrics
+    assert 'stoker_version_request_duration_seconds_count{model="shaded",version="2.0"} 3' in metrics
+    assert server.management.delete("/models/shaded/2.0").ok
+
+
+def test_the_present_figures_are_those_of_the_last_seconds_in_the_long_view_too(server, browser):
+    assert server.load("recent", SLEEPER).ok
+    with opened(browser, server, "?span=12h&model=recent") as page:
+        with traffic(server, "recent"):
+            wait_for(lambda: page.figure("rate", "in all") > 0, "traffic")
+        state = server.management.get("/ui/state", params={"span": "12h", "model": "recent"}).json()
+        assert state["latest"][-1]["rate"] > 0 or state["latest"][-2]["rate"] > 0
+        assert page.figure("queue", "waiting") == 0
+
+
+def test_what_was_written_for_a_model_that_has_left_goes_to_no_other(server, page):
+    assert server.load("staying", SLEEPER).ok and server.load("leaving", SLEEPER).ok
+    page.wait("#target", "leaving")
+    Select(page.one("#target")).select_by_value("leaving/1.0")
+    page.one("#body").send_keys("0")
+    assert server.management.delete("/models/leaving").ok
+    page.wait("#target option:checked", r"leaving \(not registered\)")
+    page.one("#send").click()
+    assert page.text("#outcome") == page.text("#route") == ""
+    assert server.register("leaving.mar", initial_workers=1).ok
+    page.wait("#route", "leaving/1.0")
+
+
+def test_the_try_box_takes_what_the_model_allows(server):
+    source = "def handle(batch, context): return batch and [len(batch[0]['body'])]"
+    assert server.load("roomy", source, {"maxRequestSize": 8 << 20}).ok and server.load("usual", source).ok
+    assert '"status": 200' in server.management.post("/ui/try/roomy/1.0", data=bytes(7 << 20)).text
+    for model, size, limit in [("roomy", 9 << 20, 8 << 20), ("usual", 7 << 20, 6553500)]:
+        assert f"({limit} bytes)" in server.management.post(f"/ui/try/{model}/1.0", data=bytes(size)).json()["message"]
+
+
+def test_the_try_box_keeps_up_with_many_small_pieces_and_keeps_an_example_exact(server, page):
+    source = """
+    from typing import Annotated
+    from pydantic import Field
+
+    def predict(seed: Annotated[int, Field(examples=[2**63 - 1])], words: Annotated[int, Field(examples=[6000])]):
+        yield from ["word "] * words
+        yield str(seed)
+    """
+    assert server.load("wordy", source).ok
+    page.choose("wordy")
+    wait_for(lambda: "seed" in page.value("#body"), "the example")
+    page.one("#send").click()
+    page.wait("#outcome", r"^200 [\d.]+ m?s,")
+    assert page.text("#reply") == "word " * 6000 + str(2**63 - 1)
 
 
 def test_without_a_limit_the_memory_is_stokers_own(server, page):
@@ -271,12 +356,15 @@ def test_incidents_keep_their_addresses_and_outlive_the_server(fresh, browser):
         wait_for(lambda: gaps(page), "a gap for the restart")
         page.wait("#incidents", "Error27")
         assert ids[-1] in status(fresh, "b") and re.search("corrupt +- +failed.*corrupt: .*zip", status(fresh), re.S)
+        in_json = json.loads(status(fresh, "b", "--json"))["incidents"]
+        assert [incident["id"] for incident in in_json] == ids[:27:-1]
 
         for address, id in [(copied, ids[-3]), (copied.replace(ids[-3], ids[0]), ids[0])]:
             browser.get("about:blank")
             browser.get(address)
             page.wait("details[open]:focus-within dl", f"{id}.*From the journal.*handler.py line")
             assert len(page.all("details[open]")) == 1
-        browser.get(copied.replace(ids[-3], "0badc0de"))
-        page.wait("#incident-trouble", "0badc0de was not found")
-        assert not page.all("details[open]")
+        for unknown in ("0badc0de", ids[0][:4], "trouble", ".."):
+            browser.get(copied.replace(ids[-3], unknown))
+            page.wait("#incident-trouble", f"{re.escape(unknown)} was not found")
+            assert not page.all("details[open]")

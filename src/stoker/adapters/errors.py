@@ -48,6 +48,14 @@ def no_room() -> Refused:
     return Refused(503, _UNAVAILABLE, _SHORT_OF_MEMORY, Failure.NO_ROOM_FOR_REQUEST.value)
 
 
+def refusal_reason(error: Refused | errors.BadRequest) -> str:
+    """The reason under which the dashboard counts a prediction that never reached its model."""
+    if isinstance(error, errors.BadRequest):
+        return "bad_request"
+    reasons = {"InvalidKeyException": "wrong_or_expired_key", "RequestTooLargeException": "too_large"}
+    return reasons.get(error.kind, f"status_{error.status}")
+
+
 _ERRORS: dict[type[StokerError], tuple[int, str]] = {
     errors.BadRequest: (400, "BadRequestException"),
     errors.BadArchive: (400, "InvalidModelException"),

@@ -12,7 +12,7 @@ from stoker.api.client import Client, Model, RequestFailed, Worker, _model
 from stoker.cli.connecting import HERE, Where, connect
 from stoker.domain.incident import Incident
 from stoker.domain.rollout import RolloutStatus
-from stoker.policy.incident_text import as_json, harmless, headline
+from stoker.policy.incident_text import as_json, from_json, harmless, headline
 from stoker.policy.memory_text import megabytes
 from stoker.telemetry.terminal import GREEN, RED, YELLOW, print_table
 
@@ -34,7 +34,7 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
     model
         NAME or NAME/VERSION. Show only this model, with its workers and how Stoker batches its requests.
     json
-        Print the models and incidents as JSON, in the management API's format.
+        Print the models and incidents as JSON, in the management API's format, with each model's `lastMinute`.
     """
     with connect(where, timeout=_PATIENCE) as client:
         descriptions, recent = client._describe(model), _recent(client, model)
@@ -42,12 +42,16 @@ def status(model: str | None = None, /, *, json: bool = False, where: Where = HE
             unread = (each["modelName"] for each in recent.get("models", ()) if not each["modelVersion"])
             listed = {each["modelName"] for each in descriptions}
             descriptions += [each for name in sorted(set(unread) - listed) for each in client._describe(name)]
+        figures = {(each["modelName"], each["modelVersion"]): each for each in recent.get("models", ())}
         if json:
-            print(dumps({"models": descriptions, "incidents": list(map(as_json, _incidents(client, model)))}, indent=2))
+            for each in descriptions:
+                if own := figures.get((each["modelName"], each.get("modelVersion"))):
+                    each["lastMinute"] = _traffic_json(own["lastMinute"])
+            found = _incidents(client, model, "/ui/incidents" if recent else "/incidents")
+            print(dumps({"models": descriptions, "incidents": list(map(as_json, found))}, indent=2))
             return
         models = [client._read(_model, each) for each in descriptions]
         incidents = recent["incidents"] if recent else list(map(_in_brief, _incidents(client, model)))
-    figures = {(each["modelName"], each["modelVersion"]): each for each in recent.get("models", ())}
     if models:
         headings = ("MODEL", "VERSION", "STATE", "WORKERS", "BATCH", "QUEUED", "REQ/S", "ERRORS", "P99", "MEMORY")
         rows = [_row(each, models, figures.get((each.name, each.version), {})) for each in models]
@@ -105,6 +109,17 @@ def _traffic(minute: dict[str, Any] | None) -> list[str | None]:
     ]
 
 
+def _traffic_json(minute: dict[str, Any]) -> dict[str, Any]:
+    """Scripts may rely on these names, unlike on the dashboard's own."""
+    return {
+        "requests": minute["requests"],
+        "requestsPerSecond": minute["rate"],
+        "errors": sum(minute["problems"].values()),
+        "errorsByReason": minute["problems"],
+        **{f"{name}Seconds": minute[name] for name in ("mean", "p50", "p99")},
+    }
+
+
 def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{round(value, 3):.3g}"
 
@@ -115,14 +130,15 @@ def _rollout(status: RolloutStatus | None) -> list[str]:
     return [f"{'Shadow' if status.shadow else f'Rollout at {status.percent:g} %'}. {status.message}"]
 
 
-def _incidents(client: Client, model: str | None) -> list[Incident]:
+def _incidents(client: Client, model: str | None, path: str = "/incidents") -> list[Incident]:
     name, _, version = (model or "").partition("/")
     try:
-        return [incident for incident in client.incidents(name or None) if version in ("", incident.version)]
+        found = client._read(lambda body: list(map(from_json, body["incidents"])), client._ask("GET", path))
     except RequestFailed as failed:
         if failed.status != 404:  # a port that also serves predictions does not list them
             raise
         return []
+    return [each for each in found if name in ("", each.model) and version in ("", each.version)]
 
 
 def _row(model: Model, models: list[Model], figures: dict[str, Any]) -> list[object]:

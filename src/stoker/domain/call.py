@@ -22,6 +22,7 @@ class Call(Struct):
     inputs: list[Input]
     route: str = ""  # for one of OpenAI's routes, the handler's method; see wire/routes.py
     served_by: str = ""  # the version that has it; the engine sets it, and may change it until the answer begins
+    is_copy: bool = False  # a shadow's, which no client waits for
 
 
 class Pieces(Protocol):

@@ -170,6 +170,10 @@ class Engine:
         model = self._lookup.model_for(call.model, call.version)
         return model.submit(call) if model else asyncio.ensure_future(self._lookup.predict_once_open(call))
 
+    def count_refusal(self, name: str | None, version: str | None, problem: str) -> None:
+        """For a prediction that an adapter has turned down. `name` is None if the model was not known by then."""
+        self._lookup.count_refusal(name, version, problem)
+
     def health(self) -> Health:
         if self.is_draining:
             return Health.DRAINING

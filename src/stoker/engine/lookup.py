@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from stoker.domain.call import SMALL_BODY, Call, Reply
@@ -48,7 +49,7 @@ class Lookup:
     def model_for(self, name: str, version: str | None) -> Front | None:
         """None while it is being opened."""
         if self._is_draining():
-            raise CallFailed(Failure.SHUTTING_DOWN, name)
+            raise self._refusal(Failure.SHUTTING_DOWN, name, version)
         if self.fronts and version is None and name in self.fronts:
             return self.fronts[name]
         entry = (version is None and self._registry.default_of(name)) or self.entry_for(name, version)
@@ -56,6 +57,12 @@ class Lookup:
             self._services.observer.call_ended(name, version, 0, 0, entry.version, Failure.MODEL_FAILED.name.lower())
             raise CallFailed(Failure.MODEL_FAILED, name, entry.incident)
         return entry.model if entry else None
+
+    def count_refusal(self, name: str | None, version: str | None, problem: str) -> None:
+        """A model that is not registered is left out, or clients could fill the tables with names."""
+        with suppress(ModelNotFound, VersionNotFound):
+            served_by = self._registry.find(name, version).version if name else ""
+            self._services.observer.request_refused(name or "", served_by, problem)
 
     async def predict_once_open(self, call: Call) -> Reply:
         async def opened() -> Front:
@@ -65,15 +72,15 @@ class Lookup:
 
         settings, size = self._services.settings, sum(len(content) for _, _, content in call.inputs)
         if self._early_calls >= settings.job_queue_size or 0 < self._early_bytes > settings.max_queued_bytes - size:
-            raise CallFailed(Failure.STILL_LOADING, call.model)
+            raise self._refusal(Failure.STILL_LOADING, call.model, call.version)
         hold = None
         if size > SMALL_BODY and not (hold := self._services.bodies.for_request(size)):
-            raise CallFailed(Failure.NO_ROOM_FOR_REQUEST, call.model)
+            raise self._refusal(Failure.NO_ROOM_FOR_REQUEST, call.model, call.version)
         self._early_calls, self._early_bytes = self._early_calls + 1, self._early_bytes + size
         try:
             model = await asyncio.wait_for(opened(), settings.default_response_timeout)
         except asyncio.TimeoutError:
-            raise CallFailed(Failure.STILL_LOADING, call.model) from None
+            raise self._refusal(Failure.STILL_LOADING, call.model, call.version) from None
         finally:
             self._early_calls, self._early_bytes = self._early_calls - 1, self._early_bytes - size
         del hold  # the job takes its own
@@ -84,3 +91,7 @@ class Lookup:
             if not (answer.cancelled() or answer.exception()) and (rest := answer.result().rest):
                 rest.abandon()  # the client left just as its stream began
             raise
+
+    def _refusal(self, failure: Failure, name: str, version: str | None) -> CallFailed:
+        self.count_refusal(name, version, failure.name.lower())
+        return CallFailed(failure, name)

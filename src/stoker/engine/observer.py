@@ -27,6 +27,12 @@ class Observer:
         answer below 400. Otherwise it is a Failure's name in lower case, "status_404" or the like, or "client_left".
         """
 
+    def copy_ended(self, model: str, served_by: str, total_seconds: float, problem: str) -> None:
+        """A shadow's copy of a call ended. It tells of its version, but is no traffic of the model."""
+
+    def request_refused(self, model: str, served_by: str, problem: str) -> None:
+        """A request was refused before a model got it as a call. The names are empty if it had named no model yet."""
+
     def batch_served(
         self, model: str, request_ids: Sequence[str], handler_seconds: float, worker_seconds: float
     ) -> None:

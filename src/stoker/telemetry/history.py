@@ -110,6 +110,7 @@ class History:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._step = _Interval()
+        self._copies: defaultdict[Subject, Traffic] = defaultdict(Traffic)  # what shadows got in this step
         self._points = {span: deque[_Point](maxlen=kept) for span, (_, kept) in SPANS.items()}
         self._open = {span: _Interval(follows_gap=True) for span in SPANS}  # a page may hold an earlier run's points
         self._blocks = deque([_Interval()], maxlen=_BLOCKS + 1)
@@ -128,12 +129,14 @@ class History:
         self._tally.settle()
         models, count = self._tally.outcomes or {}, 0
         self.begin()
+        found = [(self._copies[subject], outcomes) for subject, outcomes in self._tally.copies.items()]
+        self._tally.copies.clear()
         for name, versions in models.items():
-            for version, outcomes in versions.items():
-                traffic = self._step.traffic[name, version]
-                traffic.add(outcomes.latencies)
-                traffic.problems.update(outcomes.problems)
-                count += len(outcomes.latencies)
+            found += ((self._step.traffic[name, version], outcomes) for version, outcomes in versions.items())
+        for traffic, outcomes in found:
+            traffic.add(outcomes.latencies)
+            traffic.problems.update(outcomes.problems)
+            count += len(outcomes.latencies)
         return count
 
     def record(
@@ -165,6 +168,11 @@ class History:
     def points(self, span: str, model: str, since: float) -> list[dict[str, Any]]:
         """The oldest first. An empty `model` is all models together."""
         return [_as_json(point, model) for point in self._points[span] if point.at > since]
+
+    def latest(self, model: str) -> list[dict[str, Any]]:
+        """The points of the last 10 seconds, which give the present figures whatever span the charts show."""
+        points = self._points["15m"]
+        return self.points("15m", model, points[-1].at - _BLOCK_SECONDS + STEP_SECONDS / 2) if points else []
 
     def last_minute(self, subject: Subject) -> dict[str, Any]:
         """A point's figures, with the number of requests and the errors by their reason."""
@@ -198,6 +206,11 @@ class History:
             else:
                 step.traffic[(name,)].merge(traffic)
             step.traffic[()].merge(traffic)
+        # After the sums, as a copy is no client's request. The version's own sketch may be the model's too.
+        while self._copies:
+            subject, copies = self._copies.popitem()
+            copies.merge(step.traffic[subject])
+            step.traffic[subject] = copies
         for name, batches, calls in self._new_batches():
             for subject in ((), (name,)):
                 step.sums[subject].update(batches=batches, batched=calls)
@@ -241,7 +254,7 @@ def _named(figures: Sequence[float]) -> dict[str, Any]:
 
 
 def _as_json(point: _Point, model: str) -> dict[str, Any]:
-    versions = [subject for subject in point.subjects if len(subject) == 2 and subject[0] == model]
+    versions = [subject for subject in point.subjects if model and len(subject) == 2 and subject[0] == model]
     return {
         "at": point.at,
         "followsGap": point.follows_gap,

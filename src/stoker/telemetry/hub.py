@@ -139,6 +139,13 @@ class Telemetry(Observer):
         if self._logs_calls:
             self._put((CALL, time(), model, version, queue_seconds, total_seconds))
 
+    def copy_ended(self, model: str, served_by: str, total_seconds: float, problem: str) -> None:
+        self._tally.count_copy(model, served_by, total_seconds, problem)
+
+    def request_refused(self, model: str, served_by: str, problem: str) -> None:
+        if self._tally.outcomes is not None:
+            self._tally.outcomes[model][served_by].problems[problem] += 1
+
     def batch_served(
         self, model: str, request_ids: Sequence[str], handler_seconds: float, worker_seconds: float
     ) -> None:

@@ -79,6 +79,7 @@ class Tally:
         self.grpc_codes = [0] * len(GRPC_CODES)
         self.models: dict[str, ModelTally] = {}
         self.outcomes: dict[str, dict[str, Outcomes]] | None = None  # by model and version, if a history is kept
+        self.copies: defaultdict[tuple[str, str], Outcomes] = defaultdict(Outcomes)  # the same, of shadows
         # The wait and the latency of each call, in turn, by model, version named, version that served, and problem.
         self.ended: defaultdict[tuple[str, str | None, str, str], list[float]] = defaultdict(list)
         self.unsettled = 0  # how many calls that is
@@ -89,6 +90,19 @@ class Tally:
 
     def add_model(self, name: str) -> ModelTally:
         return remember(self.models, name, ModelTally())
+
+    def count_copy(self, name: str, served_by: str, seconds: float, problem: str) -> None:
+        """A shadow's copy counts for its version alone."""
+        model = self.models.get(name) or self.add_model(name)
+        served = model.served.get(served_by) or remember(model.served, served_by, ServedTally(), MOST_VERSIONS)
+        served.latencies[bisect_left(SECONDS, seconds)] += 1
+        served.latency_sum += seconds
+        if problem:
+            served.problems[problem] += 1
+            if self.outcomes is not None:
+                self.copies[name, served_by].problems[problem] += 1
+        elif self.outcomes is not None:
+            self.copies[name, served_by].latencies.append(seconds)
 
     def settle(self) -> None:
         """Counts the calls that have ended. That costs far less for many at once than for each by itself."""

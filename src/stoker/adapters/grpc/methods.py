@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from stoker.adapters.errors import bad_token
+from stoker.adapters.errors import Refused, bad_token, refusal_reason
 from stoker.adapters.grpc.reader import MessageReader
 from stoker.adapters.grpc.schema import POOL, Message, message_class
 from stoker.adapters.grpc.statuses import Wording
@@ -25,6 +25,7 @@ from stoker.domain.secrets import headers_without_keys
 from stoker.engine.engine import Engine
 
 _OK, _CANCELLED, _DEADLINE_EXCEEDED = 0, 1, 4
+_PREDICTIONS = ("Predictions", "StreamPredictions", "StreamPredictions2", "ModelInfer")
 
 # Peer, method, status code, seconds, the model's version.
 RpcServed = Callable[[str, str, int, float, str], None]
@@ -105,10 +106,11 @@ class Service:
         parts, reader = self._parts, self._parts.reader
         engine, keys, served, traced = parts.engine, parts.keys, parts.served, parts.trace_header_names
         path, started, streams = f"{self.name}/{method.name}", engine.started, method.server_streaming
-        decode = _decoder(method)
+        decode, is_prediction = _decoder(method), method.name in _PREDICTIONS
 
         async def serve(encoded: Any, context: Any) -> Message:
             began, peer, code = monotonic(), context.peer(), _OK
+            request = None
             versions: dict[str, None] = {}
             _versions.set(versions)
             try:
@@ -137,6 +139,9 @@ class Service:
                 code = _CANCELLED
                 return None
             except Exception as error:
+                if is_prediction and isinstance(error, Refused | BadRequest):
+                    model, version = (getattr(request, name, "") or None for name in ("model_name", "model_version"))
+                    engine.count_refusal(model, version, refusal_reason(error))
                 status = self._wording.status(error)
                 code = status.number
                 error.__traceback__ = None

@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import BaseRoute, Router
 from starlette.types import Scope
 
-from stoker.adapters.errors import Refused, describe_error, no_room, not_allowed, not_found, too_large
+from stoker.adapters.errors import Refused, describe_error, no_room, not_allowed, not_found, refusal_reason, too_large
 from stoker.adapters.http.browsers import InferenceGuard
 from stoker.adapters.http.calls import CallReader, read_inputs, without_describe
 from stoker.adapters.http.inputs import ClientLeft, whole_body
@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # for the access log only, as nginx has it
 _LEAST_LIMIT = 1 << 20  # for the other routes, so that a small max_request_size does not lock operators out
+_TRIALS = "/ui/try/"  # the dashboard's route, which applies each model's own limit
 _LONGEST_REMEMBERED = 256
 _TAKEN_APART_AT_ONCE = 2  # inflating or splitting a body takes memory that nothing counts yet
 _JSON = b"content-type: application/json\r\n"
@@ -103,7 +104,8 @@ class App:
         try:
             place = (self._known_place if len(exchange.url) < _LONGEST_REMEMBERED else self._place)(exchange.url)
             if not place.target or exchange.method == "OPTIONS":
-                exchange.limit = max(self._limit, _LEAST_LIMIT)
+                largest = self._engine.limits.largest_request if place.path.startswith(_TRIALS) else self._limit
+                exchange.limit = max(largest, _LEAST_LIMIT)
                 return self._in_task(self._route(exchange, place), exchange)
             fields, exchange.limit = exchange.fields, self._limit
             if place.target.route and exchange.method != "POST":
@@ -260,6 +262,8 @@ class App:
         if not isinstance(error, StokerError):
             log.error("Request %s failed. This is a bug in Stoker.", exchange.id, exc_info=error)
             error = StokerError("Internal server error.")
+        if isinstance(error, Refused | BadRequest):
+            self._count_refusal(exchange, error)
         in_detail = self._engine.settings.debug_errors or (not self._routes.is_public and is_owner())
         body = self._routes.word_error(error, in_detail)
         status, body = worded_for(exchange.url.partition(b"?")[0].decode("latin-1"), exchange.fields, body)
@@ -272,6 +276,11 @@ class App:
                 headers.append(allow_header(self._routes.others, path, exchange.method))
             exchange.reply(status, self._lines(exchange, headers) + _JSON, json_bytes(body))
         self._log(exchange, status)
+
+    def _count_refusal(self, exchange: Exchange, error: Refused | BadRequest) -> None:
+        with contextlib.suppress(BadRequest):  # its URL cannot be read
+            if exchange.method != "OPTIONS" and (target := self._place(exchange.url).target):
+                self._engine.count_refusal(target.model, target.version, refusal_reason(error))
 
     def _lines(self, exchange: Exchange, theirs: Sequence[Header]) -> bytes:
         if not theirs:

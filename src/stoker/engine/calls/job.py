@@ -108,7 +108,10 @@ class Job:
         total = self.clock() - self.queued_at
         queued = total if self.sent_at is NEVER else self.sent_at - self.queued_at
         call, problem = self.call, "" if 0 < status < 400 else _problem(failure, status)
-        self.observer.call_ended(call.model, call.version, queued, total, call.served_by, problem)
+        if call.is_copy:
+            self.observer.copy_ended(call.model, call.served_by, total, problem)
+        else:
+            self.observer.call_ended(call.model, call.version, queued, total, call.served_by, problem)
         if self.traced:
             self.traced(queued, total, failure)
         if self.on_end:

@@ -70,7 +70,7 @@ class Shadow:
         if not self._has_room_for(call) or self._new.turns_down_for_size(call):
             self._skipped += 1
             return self._old.submit(call)
-        copy = replace(call, version=self._new.model.spec.version, headers=list(call.headers))
+        copy = replace(call, version=self._new.model.spec.version, headers=list(call.headers), is_copy=True)
         theirs = _Collector()
         answer = self._old.submit(call, theirs.add, theirs.end)
         pair = self._services.tasks.start(self._compare(copy, theirs))

@@ -15,6 +15,7 @@ from stoker.adapters.http.routes.routing import RouteTable
 from stoker.adapters.tokens import Keys
 from stoker.domain.errors import BadRequest
 from stoker.engine.engine import Engine
+from stoker.policy.incident_text import as_json
 from stoker.telemetry.history import SPANS
 from stoker.telemetry.hub import Telemetry
 
@@ -59,6 +60,10 @@ def dashboard_routes(engine: Engine, telemetry: Telemetry, keys: Keys | None) ->
             raise BadRequest("since and incidents must be numbers.") from None
         question = Question(asked.get("model", ""), span, since, most)
         return _json(await state(engine, telemetry.history, incidents, question))
+
+    @keyed.on("GET", "/ui/incidents", early=True)
+    async def all_incidents(request: Request) -> Response:
+        return _json({"incidents": [as_json(each.incident) for each in await incidents.all()]})
 
     @keyed.on("GET", "/ui/incidents/{id}", early=True)
     async def incident(request: Request) -> Response:

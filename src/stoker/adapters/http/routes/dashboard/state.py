@@ -1,5 +1,6 @@
 """Everything that the page shows, in one reply. Only it and `stoker status` read this, so it may change."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from time import time
@@ -12,6 +13,7 @@ from stoker.domain.status import ModelState, ModelStatus
 from stoker.engine.engine import Engine
 from stoker.policy.diagnosis.values import LOADING
 from stoker.telemetry.history import History
+from stoker.wire.media_types import JSON
 
 _RECENT_SECONDS = 15 * 60
 
@@ -30,7 +32,7 @@ async def state(engine: Engine, history: History, incident_list: IncidentList, a
     models = await describe_models([replace(each, incidents=[]) for each in statuses], in_detail=True)
     for model, status in zip(models, statuses, strict=True):
         if schema := model.pop("schema", None):
-            model["schema"] = {key: schema[key] for key in ("example", "inputTypes") if key in schema}
+            model["schema"] = {"example": _example(schema), "inputTypes": schema.get("inputTypes", [])}
         model["isOpen"] = status.is_open
         model["lastMinute"] = history.last_minute((status.spec.name, status.spec.version))
         model["failure"] = _failure(status, everything) if status.state is ModelState.FAILED else None
@@ -47,9 +49,20 @@ async def state(engine: Engine, history: History, incident_list: IncidentList, a
         "incidentCount": len(incidents),
         "recentIncidents": sum(each.incident.last_seen > now - _RECENT_SECONDS for each in incidents),
         "lastMinute": history.last_minute((asked.model,) if asked.model else ()),
+        "latest": history.latest(asked.model),
         "points": history.points(asked.span, asked.model, asked.since),
         "marks": [mark._asdict() for mark in history.marks() if asked.model in ("", mark.model)],
     }
+
+
+def _example(schema: dict[str, Any]) -> str:
+    """As the text to send, since JavaScript would round a large whole number."""
+    if "example" not in schema:
+        return ""
+    example = schema["example"]
+    if isinstance(example, str) and schema["inputTypes"][:1] != [JSON]:
+        return example
+    return json.dumps(example, indent=2, ensure_ascii=False)
 
 
 def _failure(model: ModelStatus, incidents: Sequence[Listed]) -> dict[str, Any] | None:

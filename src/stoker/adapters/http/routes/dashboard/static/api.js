@@ -11,14 +11,14 @@ export async function ask(path, options = {}) {
   return (await send(path, options)).json();
 }
 
-/** For a reply that is a line of JSON at a time. */
+/** For a reply that is a line of JSON at a time. Gives together the lines that arrive together. */
 export async function* askForLines(path, options) {
   const reader = (await send(path, options)).body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
-    yield* lines.map((line) => JSON.parse(line));
+    yield lines.map((line) => JSON.parse(line));
   }
 }
 

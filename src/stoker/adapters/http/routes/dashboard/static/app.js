@@ -55,7 +55,7 @@ function showState(state, model, span) {
   showFilters(state.models, model, span, models.length > 0);
   showRollouts(models, Boolean(model));
   showModels(models);
-  offerTargets(models);
+  offerTargets(models, state.models);
   showIncidents(state.incidents, state.incidentCount);
   showAttention(models, state);
   drawCharts(state, points, model, SPAN_SECONDS[span]);
@@ -91,7 +91,8 @@ function askForKey() {
   forgetKey();
   showHealth("", "");
   show(byId("renewal"), `curl -H "Authorization: Bearer API_KEY" \\\n  "${new URL("token?type=management", location.href)}"`);
-  for (const element of [main, ...["trouble", "recent", "filters", "sign-out"].map(byId)]) element.hidden = true;
+  for (const element of [main, ...["trouble", "recent", "filters"].map(byId)]) element.hidden = true;
+  byId("sign-out").hidden = !lastHeard; // the hidden page still holds what the last key gave access to
   byId("sign-in").hidden = false;
   byId("key").focus();
 }

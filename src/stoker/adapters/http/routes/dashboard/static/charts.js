@@ -5,7 +5,6 @@ import { clock, duration, number, plural, size, words } from "./format.js";
 import { Plot } from "./plot.js";
 import { showStages } from "./stages.js";
 
-const RATE_SECONDS = 10;
 const VERSION_COLOURS = ["main", "second", "third", "wary"];
 const LIMITS = { cgroup: "cgroup limit", memory_limit: "memory_limit", learnt: "learnt limit" };
 
@@ -44,7 +43,7 @@ matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
 /** A young server's few points are spread over the width, until they fill `seconds`. */
 export function drawCharts(state, points, model, seconds) {
   const start = Math.max(state.now - seconds, Math.min(points[0]?.at ?? state.now, state.now - 60));
-  const versions = [...new Set(points.flatMap((point) => Object.keys(point.versions)))];
+  const versions = [...new Set([...points, ...state.latest].flatMap((point) => Object.keys(point.versions)))];
   const marks = state.marks.filter((mark) => mark.at >= start);
   const own = state.models.filter((each) => each.modelName === model);
   const minute = { ...state.lastMinute, versions: Object.fromEntries(own.map((each) => [each.modelVersion, each.lastMinute])) };
@@ -62,7 +61,7 @@ export function redraw() {
 }
 
 const shownCharts = () => CHARTS.filter((chart) => !chart.figure.hidden);
-const ever = (value) => view.points.some(value);
+const ever = (value) => view.points.some(value) || view.state.latest.some(value);
 
 function byVersion(label, figure) {
   const colour = (index) => VERSION_COLOURS[index % VERSION_COLOURS.length];
@@ -93,7 +92,7 @@ function memoryLines() {
 }
 
 function gpuLines() {
-  const cards = view.points.at(-1)?.gpus ?? [];
+  const cards = view.state.latest.at(-1)?.gpus ?? [];
   const used = cards.map(([card], place) => {
     const value = (point) => point.gpus.find(([index]) => index === card)?.[1];
     return line(`on GPU ${card}`, VERSION_COLOURS[place % VERSION_COLOURS.length], value, { isFilled: cards.length === 1 });
@@ -117,7 +116,8 @@ function roundUp(value) {
 // The figures above the charts
 
 function latest(each) {
-  return view.points.length ? each.value(view.points.at(-1)) : null;
+  const point = view.state.latest.at(-1);
+  return point ? each.value(point) : null;
 }
 
 function lastMinute(each) {
@@ -126,8 +126,8 @@ function lastMinute(each) {
 
 /** Of the last few points, as one alone is mostly chance when requests are rare. */
 function recentMean(each) {
-  const recent = view.points.filter((point) => point.at > view.state.now - RATE_SECONDS);
-  return recent.length ? recent.reduce((sum, point) => sum + each.value(point), 0) / recent.length : latest(each);
+  const recent = view.state.latest;
+  return recent.length ? recent.reduce((sum, point) => sum + each.value(point), 0) / recent.length : null;
 }
 
 function read(point) {

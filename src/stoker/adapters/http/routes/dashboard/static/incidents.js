@@ -26,14 +26,19 @@ export function showIncidents(incidents, count) {
 /** Opens the incident that the page's address names, and brings it into view. */
 export async function revealLinked() {
   await load();
-  const entry = byId(`incident-${linkedIncident()}`);
+  const entry = list.querySelector("details[open]");
   entry?.querySelector("summary").focus({ preventScroll: true });
   if (linkedIncident()) (entry ?? byId("incident-trouble")).scrollIntoView({ block: "center" });
 }
 
+async function find(id) {
+  if (!/^\w+$/.test(id)) throw new NotFound(); // dots, say, would ask for another path
+  return ask(`incidents/${id}`);
+}
+
 async function load() {
   const [mine, id] = [++turn, linkedIncident()];
-  const result = id ? await ask(`incidents/${encodeURIComponent(id)}`).catch((error) => error) : null;
+  const result = id ? await find(id).catch((error) => error) : null;
   if (mine !== turn) return;
   const hasFailed = result instanceof Error;
   if (!hasFailed || opened?.id !== id) opened = hasFailed ? null : result;

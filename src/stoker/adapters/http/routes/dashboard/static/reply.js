@@ -4,6 +4,7 @@ import { byId, html, show } from "./dom.js";
 
 const MOST_CHARACTERS = 250_000;
 const MOST_BYTES_IN_HEX = 256;
+const PAUSE_MS = 100; // between two additions to the text, as each makes the browser lay all of it out again
 
 const [text, extras] = ["reply", "reply-extras"].map(byId);
 const addresses = []; // of the last reply's blobs
@@ -12,6 +13,9 @@ export class Reply {
   size = 0;
   #pieces = [];
   #characters = 0;
+  #unshown = "";
+  #timer = null;
+  #hasEnded = false;
   #decoder = new TextDecoder("utf-8", { fatal: true }); // null once the reply has proved not to be text
 
   constructor() {
@@ -29,16 +33,21 @@ export class Reply {
     }
   }
 
-  add(base64) {
-    const piece = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  /** Each of `encoded` is a piece in Base64. */
+  add(encoded) {
+    const bytes = encoded.map((each) => atob(each)).join("");
+    const piece = new Uint8Array(bytes.length).map((_, index) => bytes.charCodeAt(index));
     this.#pieces.push(piece);
     this.size += piece.length;
     this.#decode(piece, { stream: true });
+    this.#timer ??= setTimeout(() => this.#showText(), PAUSE_MS);
   }
 
   /** Gives what there is to say about it. A reply that `isWhole` cannot end in the middle of a character. */
   async end(isWhole) {
+    this.#hasEnded = true;
     if (isWhole) this.#decode(new Uint8Array(), {});
+    this.#showText();
     const isLong = this.#characters > MOST_CHARACTERS;
     if (!this.size || (this.#decoder && !isLong)) return [];
     // The types are ours: with a handler's, a link could open its markup as a page of this origin.
@@ -59,14 +68,24 @@ export class Reply {
     try {
       const more = this.#decoder.decode(piece, options);
       if (more.includes("\0")) throw new TypeError("Not text.");
-      const isAtEnd = text.scrollTop + text.clientHeight >= text.scrollHeight - 4;
-      if (more && this.#characters < MOST_CHARACTERS) text.append(more.slice(0, MOST_CHARACTERS - this.#characters));
-      if (isAtEnd && this.#characters) text.scrollTop = text.scrollHeight;
+      if (this.#characters < MOST_CHARACTERS) this.#unshown += more.slice(0, MOST_CHARACTERS - this.#characters);
       this.#characters += more.length;
     } catch {
       this.#decoder = null;
       show(text);
     }
+  }
+
+  #showText() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    if (!(this.#decoder && this.#unshown)) return;
+    const isFollowing = text.hasChildNodes() && text.scrollTop + text.clientHeight >= text.scrollHeight - 4;
+    const isStream = !text.hasChildNodes() && !this.#hasEnded;
+    text.append(this.#unshown);
+    text.normalize();
+    this.#unshown = "";
+    if (isFollowing || isStream) text.scrollTop = text.scrollHeight;
   }
 
   #address(type) {

@@ -14,17 +14,25 @@ const targetModel = () => targets.find((model) => pathOf(model) === target.value
 
 let targets = [];
 let chosen = ""; // the user's own choice, which outlasts a change of the default version
+let shownName = ""; // of the model that the form was last aimed at
 let offered = ""; // the example that was put in the box, which is replaced only while it is unchanged
 let underWay = null;
 
-export function offerTargets(models) {
+/** `models` are those that the page is narrowed to, and `registered` are all. */
+export function offerTargets(models, registered) {
   targets = models.filter((model) => model.modelVersion);
   const hasSiblings = (model) => targets.some((other) => other !== model && other.modelName === model.modelName);
   const label = (model) => `${model.modelName} ${model.modelVersion}${model.defaultVersion && hasSiblings(model) ? " (default)" : ""}`;
-  offer(target, targets.map((model) => [pathOf(model), label(model)]));
-  const defaults = targets.filter((model) => model.defaultVersion);
+  const choices = targets.map((model) => [pathOf(model), label(model)]);
   const isInUse = body.value !== offered || file.files.length > 0;
-  const shownName = targetModel()?.modelName;
+  // What was written for one model must not go to another because the first has left.
+  if (isInUse && shownName && !registered.some((model) => model.modelName === shownName && model.modelVersion)) {
+    offer(target, [["", `${shownName} (not registered)`], ...choices]);
+    if (target.value) target.value = "";
+    return targetChanged();
+  }
+  offer(target, choices);
+  const defaults = targets.filter((model) => model.defaultVersion);
   const wanted =
     targets.find((model) => pathOf(model) === chosen) ??
     defaults.find((model) => isInUse && model.modelName === shownName) ??
@@ -60,16 +68,12 @@ export function startTrials() {
 
 function targetChanged() {
   const model = targetModel();
+  shownName = model?.modelName ?? shownName;
   // A menu cuts a long name short, and the end is often all that tells two names apart.
   show(byId("route"), model ? `POST /predictions/${model.modelName}/${model.modelVersion}` : "");
-  const example = exampleOf(model?.schema ?? {});
+  const example = model?.schema?.example ?? "";
   if (example !== offered && (body.value === offered || !body.value)) body.value = offered = example;
   bodyChanged();
-}
-
-function exampleOf({ example, inputTypes }) {
-  if (example === undefined) return "";
-  return typeof example === "string" && inputTypes[0] !== JSON_TYPE ? example : JSON.stringify(example, null, 2);
 }
 
 function bodyChanged() {
@@ -98,13 +102,15 @@ async function run() {
   show(send, "Cancel");
   show(outcome, "Waiting…");
   try {
-    for await (const line of askForLines(`try/${target.value}`, options)) {
-      if ("status" in line) {
-        status = line.status;
-        reply.begin(line.type);
-      } else if ("piece" in line) reply.add(line.piece);
-      else ending = line;
-      if (!ending) show(outcome, statusOf(status), quiet(`${size(reply.size)} so far…`));
+    for await (const lines of askForLines(`try/${target.value}`, options)) {
+      const head = lines.find((line) => "status" in line);
+      if (head) {
+        status = head.status;
+        reply.begin(head.type);
+      }
+      reply.add(lines.flatMap((line) => line.piece ?? []));
+      ending = lines.find((line) => "seconds" in line) ?? ending;
+      if (status && !ending) show(outcome, statusOf(status), quiet(`${size(reply.size)} so far…`));
     }
   } catch (error) {
     trouble = underWay.signal.aborted ? "Cancelled." : error.message;
