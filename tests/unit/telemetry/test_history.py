@@ -139,3 +139,12 @@ def test_old_points_are_forgotten(server):
     for _ in range(kept + 5):
         server.step()
     assert len(server.field("at")) == kept and server.field("at")[-1] == server.now
+
+
+def test_the_latest_points_are_those_of_the_last_ten_seconds(server):
+    assert server.history.latest("a") == []
+    for calls in range(0, 16, 2):
+        server.serve("a", calls)
+        server.step()
+    assert [point["rate"] for point in server.history.latest("a")] == [3, 4, 5, 6, 7]
+    assert server.field("rate", "a", span="12h") == []
