@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from glob import glob
 from pathlib import Path
 
 import psutil
@@ -133,8 +134,8 @@ def test_use_venv_gives_an_environment_that_also_sees_the_servers_packages(fresh
 
 
 def find_python39():
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    for found in (shutil.which("python3.9"), *pyenv.glob("versions/3.9*/bin/python"), os.environ.get("PYTHON39")):
+    pyenv = os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv"
+    for found in (shutil.which("python3.9"), *glob(f"{pyenv}/versions/3.9*/bin/python"), os.environ.get("PYTHON39")):
         if found and subprocess.run([found, "-V"], capture_output=True).stdout.startswith(b"Python 3.9"):
             return found
     pytest.skip("Python 3.9 is neither on PATH, under pyenv nor in PYTHON39")

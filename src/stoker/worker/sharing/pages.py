@@ -120,5 +120,6 @@ def process_obstacle() -> str | None:
 def _malloc_is_glibcs() -> bool:
     if not hasattr(_libc, "gnu_get_libc_version"):
         return False
-    in_use, glibcs = (ctypes.cast(library.malloc, ctypes.c_void_p) for library in (_libc, ctypes.CDLL("libc.so.6")))
+    # Every allocator replaces calloc too. In Debian's Python, which is linked at a fixed address, malloc is a stub.
+    in_use, glibcs = (ctypes.cast(library.calloc, ctypes.c_void_p) for library in (_libc, ctypes.CDLL("libc.so.6")))
     return in_use.value == glibcs.value

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+import stoker
 from support.scenarios import scenario_runner
 
 HELPERS = """
@@ -233,6 +234,13 @@ def test_the_memory_of_another_allocator_is_left_alone(check_without_torch, libr
         assert shared is None and mappings() == [] and "does not use glibc's malloc" in notice.text, notice
     """
     check_without_torch(source, LD_PRELOAD=found)
+
+
+@pytest.mark.skipif(not os.path.exists("/usr/bin/python3"), reason="the distribution's Python is not installed")
+def test_the_allocator_is_recognised_in_the_distributions_python():
+    source = "from stoker.worker.sharing import pages; print(pages._malloc_is_glibcs())"
+    environment = {"PYTHONPATH": os.path.dirname(stoker.__path__[0])}
+    assert subprocess.check_output(["/usr/bin/python3", "-B", "-c", source], env=environment, text=True) == "True\n"
 
 
 def test_blocks_in_the_heap_are_left_alone_and_the_operator_hears_of_it(check_without_torch):
