@@ -419,6 +419,7 @@ def test_a_json_layout_gives_json_lines(running, tmp_path, layout):
 def test_legacy_mode_has_the_request_counters_on_the_page_and_logs_the_rest(running, tmp_path):
     with running(metrics_mode="legacy") as telemetry:
         predict(telemetry)
+        telemetry.settle()
         page = telemetry.exposition((), ()).decode()
     assert re.findall(r"(?m)^(?!#|stoker_)(\w+)", page) == [
         "ts_inference_requests_total",
