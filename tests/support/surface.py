@@ -82,7 +82,9 @@ def _subcommands(words, parent):
         for position, argument in enumerate(each for each in arguments if not each.children):
             flags = [flag for flag in argument.names if flag.startswith("-")] or [f"argument {position + 1}"]
             default = argument.field_info.default
-            choices = typing.get_args(argument.hint) if typing.get_origin(argument.hint) is typing.Literal else ()
+            # Some releases of cyclopts take None out of a union, and some leave it.
+            hints = (argument.hint, *typing.get_args(argument.hint))
+            choices = [word for hint in hints if typing.get_origin(hint) is typing.Literal for word in hint.__args__]
             yield from _flag(
                 path, flags, argument.required, None if default is inspect.Parameter.empty else default, choices
             )
