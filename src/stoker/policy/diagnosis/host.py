@@ -89,6 +89,6 @@ RULES = [
         signals=["SIGSEGV", "SIGABRT", "SIGFPE"],
         outlook=Outlook.POISONED,
         cause=["The fault is in native code.", "Python was in the package {package}."],
-        advice=["The evidence below shows which call failed. Try the same input on that call alone."],
+        advice=["The stack and any last output show which call failed. Try the same input on that call alone."],
     ),
 ]
