@@ -247,7 +247,8 @@ def test_another_user_can_neither_register_nor_read_what_handlers_wrote(server):
         "/stacks/m",
         "/stages/m",
         "/ui/state",
-        f"/ui/evidence/{id}",
+        "/ui/incidents",
+        f"/ui/incidents/{id}",
         "/models/m?customized=true",
     ]
     with as_nobody():
