@@ -11,5 +11,5 @@ def test_a_missing_private_name_is_refused_with_the_version_and_the_fix(monkeypa
     from stoker.adapters.ray.internals import proxy_address
 
     monkeypatch.delattr(context, "_get_global_client")
-    with pytest.raises(ConfigError, match=r"with Ray 2\.\d+.*_get_global_client.*stoker\[ray\]"):
+    with pytest.raises(ConfigError, match=r"with Ray 2\.\d+.*_get_global_client.*pip install.*\[ray\]"):
         proxy_address()
