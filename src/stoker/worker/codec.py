@@ -92,8 +92,8 @@ _quoted = json.encoder.encode_basestring_ascii
 def _indented(value: Any, depth: int) -> str:
     """What `json.dumps(value, indent=2)` gives, which is TorchServe's format.
 
-    With `indent`, json leaves its C encoder, and a small reply then costs a third of the worker's time. A container of
-    scalars needs only the right separator, so the C encoder gets those.
+    With `indent`, json leaves its C encoder, and a small reply then costs a quarter of the worker's time. A container
+    of scalars needs only the right separator, so the C encoder gets those.
     """
     kind = type(value)
     if kind is str:
