@@ -331,6 +331,13 @@ def test_a_body_that_is_not_one_json_object_is_refused(server, body):
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
 
 
+def test_an_option_in_the_query_is_refused(server):
+    body = {"model": "m", "input": "a"}
+    reply = post(server, "/v1/embeddings?encoding_format=base64", json=body)
+    assert reply.status_code == 400 and "not in the query" in reply.json()["error"]["message"]
+    assert post(server, "/v1/embeddings?api-version=1", json=body).status_code == 200
+
+
 BODY = '{"model": "m", "input": "é"}'
 
 

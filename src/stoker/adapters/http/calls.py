@@ -15,6 +15,7 @@ from stoker.adapters.tokens import Keys
 from stoker.config.settings import Settings
 from stoker.domain.backend import Backend
 from stoker.domain.call import Call
+from stoker.domain.errors import BadRequest
 from stoker.domain.secrets import fields_without_keys, headers_without_keys
 from stoker.wire.orders import Header, Input
 from stoker.wire.protocols import FILES_HEADER, QUERY_HEADER
@@ -38,6 +39,12 @@ async def read_inputs(
     if file_names:
         headers = [*headers, (FILES_HEADER, json.dumps(file_names).encode())]
     return as_inflated(headers, body) if encoding else headers, inputs
+
+
+def _refuse_options(query: bytes) -> None:
+    """OpenAI's routes read only the body, and an option must not be ignored. Azure's clients add `api-version`."""
+    if any(name != "api-version" for name, _, _ in form_fields(query)):
+        raise BadRequest("This route takes its options in the body, and not in the query.")
 
 
 class CallReader:
@@ -69,6 +76,8 @@ class CallReader:
     ) -> Call:
         from_query = form_fields(query) if target.query_is_input else []
         if not (model := target.model):
+            if target.route and query:
+                _refuse_options(query)
             model = self._model_of(target, from_query, inputs)
             if self._limits.own:
                 check_size(inputs, self._limits.of(model, None))
