@@ -203,9 +203,8 @@ class Connection(asyncio.Protocol):
         if self._uploaded:
             self._end_upload()
         if exchange:
-            exchange.is_whole, take, exchange.on_body = True, exchange.on_body, None
-            if take:
-                take(exchange)
+            exchange.is_whole = True
+            self._hand_over_body(exchange)
             if exchange.is_answered and not exchange.keeps_alive:
                 self.transport.close()
 

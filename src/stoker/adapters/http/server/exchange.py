@@ -217,7 +217,6 @@ class Exchange:
     def _end(self) -> None:
         self.is_answered = True
         self.on_body = None
-        if self.chunks or self.holds:
-            self.chunks.clear()
-            self.holds.clear()
+        self.chunks.clear()
+        self.holds.clear()
         self.connection.answered(self)
