@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
+from stoker.cli.flags import TaskFlag
 from stoker.domain.errors import ConfigError, StokerError
-from stoker.domain.tasks import PretrainedTask
 from stoker.store.exclusions import Exclusions, refuse_password_in_requirements
 from stoker.store.hub import download_progress, fetch_model, is_on_hub
 from stoker.store.manifest import infer_model, model_in_file, read_manifest, weights_files
@@ -43,7 +43,7 @@ def archive(
     name: str | None = None,
     model_version: str | None = None,
     handler: str | None = None,
-    task: PretrainedTask | None = None,
+    task: TaskFlag = None,
     trust_remote_code: bool = False,
     weights: Path | None = None,
     include: list[str] | None = None,
@@ -66,8 +66,6 @@ def archive(
         The model's version. By default, the one in the folder's manifest, else 1.0.
     handler
         The handler, if Stoker cannot tell which it is: a file in the folder, or the name of a built-in handler.
-    task
-        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
     trust_remote_code
         Pack the Python code that comes with a Hugging Face model.
     weights

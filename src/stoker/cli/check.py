@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
@@ -18,13 +18,22 @@ from stoker.check.properties import check_properties
 from stoker.check.repeats import FEWEST_REPEATS
 from stoker.check.report import Finding, Report, passes, print_reports, to_json
 from stoker.check.samples import read_samples
+from stoker.cli.flags import (
+    PROFILES,
+    AsFlag,
+    ConfigFlag,
+    ContentTypeFlag,
+    Positive,
+    SetFlag,
+    TaskFlag,
+    TrustRemoteCodeFlag,
+    setting_flags,
+)
 from stoker.cli.interrupts import run_until_signal
-from stoker.cli.serve import Positive, setting_flags
 from stoker.config.load import load_settings
-from stoker.config.settings import Profile, Settings
+from stoker.config.settings import Settings
 from stoker.domain.errors import ConfigError, StokerError
 from stoker.domain.spec import Registration
-from stoker.domain.tasks import PretrainedTask
 from stoker.engine.process.torchrun import rank_count
 from stoker.store.hub import download_progress
 from stoker.store.targets import expand_target
@@ -32,22 +41,20 @@ from stoker.system import processes
 from stoker.system.old_servers import find_old_server
 from stoker.telemetry.terminal import progress
 
-PROFILES = {"stoker": Profile.STOKER, "torchserve": Profile.TORCHSERVE, "multi-model-server": Profile.MMS}
-
 
 def check(
     target: str,
     /,
     *,
     input: Annotated[list[Path] | None, Parameter(alias="-i", json_list=False)] = None,
-    content_type: str | None = None,
+    content_type: ContentTypeFlag = None,
     repeat: Annotated[int | None, Parameter(validator=validators.Number(gte=FEWEST_REPEATS))] = None,
     batch_size: Positive = None,
-    task: PretrainedTask | None = None,
-    trust_remote_code: bool = False,
-    config: Path | None = None,
-    set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
-    as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
+    task: TaskFlag = None,
+    trust_remote_code: TrustRemoteCodeFlag = False,
+    config: ConfigFlag = None,
+    set_: SetFlag = None,
+    as_: AsFlag = "stoker",
     strict: bool = False,
     json: bool = False,
     pdb: bool = False,
@@ -65,22 +72,10 @@ def check(
     input
         A file with one request's body, or a folder of such files. The checks of answers, leaks, batches and
         preload_model need it. Can be repeated.
-    content_type
-        The inputs' content type. By default it is inferred from each file's name or content.
     repeat
         How many requests the leak check sends. By default 400, or as many as take five seconds.
     batch_size
         The batch size that the model will be served with.
-    task
-        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
-    trust_remote_code
-        Run the Python code that comes with a Hugging Face model.
-    config
-        The file of settings. The default is ./config.properties.
-    set_
-        Change a setting, as KEY=VALUE. Can be repeated.
-    as_
-        Use this command's default settings. The default is stoker.
     strict
         Fail on warnings too.
     json

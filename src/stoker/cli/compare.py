@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
@@ -15,16 +15,24 @@ from stoker.check.comparison_report import print_comparison, to_json
 from stoker.check.samples import read_samples
 from stoker.check.sides import Input, LocalSide, RemoteSide, Side, route_of
 from stoker.cli.captured import captured, is_incident_id
-from stoker.cli.check import PROFILES
 from stoker.cli.connecting import find_key
+from stoker.cli.flags import (
+    PROFILES,
+    AsFlag,
+    AtolFlag,
+    ConfigFlag,
+    ContentTypeFlag,
+    RtolFlag,
+    SetFlag,
+    TaskFlag,
+    setting_flags,
+)
 from stoker.cli.inconclusive import INCONCLUSIVE, read_header, refusing
 from stoker.cli.interrupts import run_until_signal
 from stoker.cli.running import journal_folder
-from stoker.cli.serve import split_setting
 from stoker.config.load import load_settings
 from stoker.domain.capture import Capture
 from stoker.domain.errors import ConfigError
-from stoker.domain.tasks import PretrainedTask
 from stoker.policy.differences import USUAL_TOLERANCE, Tolerance
 from stoker.store.captures import is_capture, read_capture
 from stoker.store.hub import download_progress
@@ -32,7 +40,6 @@ from stoker.store.targets import ARCHIVE_SUFFIXES
 from stoker.telemetry.terminal import progress
 
 _EXIT_CODES = {"same": 0, "varies": 0, "differs": 1, "unknown": INCONCLUSIVE}
-_NotNegative = Annotated[float, Parameter(validator=validators.Number(gte=0))]
 
 
 def compare(
@@ -41,23 +48,25 @@ def compare(
     /,
     *,
     input: Annotated[list[Path] | None, Parameter(alias="-i", json_list=False)] = None,
-    content_type: str | None = None,
+    content_type: ContentTypeFlag = None,
     header: Annotated[list[str] | None, Parameter(alias="-H", json_list=False)] = None,
     repeat: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 3,
-    rtol: _NotNegative = USUAL_TOLERANCE.relative,
-    atol: _NotNegative = USUAL_TOLERANCE.absolute,
+    rtol: RtolFlag = USUAL_TOLERANCE.relative,
+    atol: AtolFlag = USUAL_TOLERANCE.absolute,
     timeout: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 150,
     old_key_file: Path | None = None,
     new_key_file: Path | None = None,
-    task: PretrainedTask | None = None,
-    config: Path | None = None,
-    set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
-    as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
+    task: TaskFlag = None,
+    config: ConfigFlag = None,
+    set_: SetFlag = None,
+    as_: AsFlag = "stoker",
     json: bool = False,
 ) -> int:
     """Send the same requests to two models or servers, and report how answers, latency and memory differ.
 
     Exits with 0 if the answers are the same, with 1 if some differ, and with 2 if some could not be compared.
+
+    --config, --set and --as apply only to a side that is not a URL.
 
     Example: `stoker compare http://127.0.0.1:8080/predictions/resnet resnet.mar --input images/`
 
@@ -70,17 +79,11 @@ def compare(
     input
         A file with one request's body, a folder of such files, a capture file, or the id of an incident whose
         requests were captured. Can be repeated.
-    content_type
-        The inputs' content type. By default it is inferred from each file's name or content.
     header
         A header to send to both sides, as 'NAME: VALUE'. Can be repeated.
     repeat
         How many times each side gets each input. The default is 3. If the answers differ, the old side gets that
         input 8 more times, to show whether its own answers vary.
-    rtol
-        The relative tolerance for floating-point numbers in the answers. The default is 0.001.
-    atol
-        The absolute tolerance for floating-point numbers in the answers. The default is 0.0001.
     timeout
         How many seconds to wait for a URL's answer. The default is 150.
     old_key_file
@@ -88,14 +91,6 @@ def compare(
         on this machine, from ./key_file.json.
     new_key_file
         The key file of the new side's server, with the same defaults.
-    task
-        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
-    config
-        The file of settings for a side that is not a URL. The default is ./config.properties.
-    set_
-        Change a setting for a side that is not a URL, as KEY=VALUE. Can be repeated.
-    as_
-        Use this command's default settings for a side that is not a URL. The default is stoker.
     json
         Print JSON.
     """
@@ -103,7 +98,7 @@ def compare(
     with refusing(json):
         if not input:
             raise ConfigError("There is nothing to compare the answers on.", "Pass --input FILE_OR_FOLDER.")
-        headers, flags = list(map(read_header, header or ())), dict(map(split_setting, set_ or ()))
+        headers, flags = list(map(read_header, header or ())), setting_flags(set_)
         if any(name.lower() == b"content-type" for name, _ in headers):
             raise ConfigError("Give the inputs' type with --content-type, not with --header.")
 

@@ -17,6 +17,7 @@ from urllib.parse import quote
 from cyclopts import Parameter, validators
 
 from stoker.check.answers import duration
+from stoker.cli.flags import JournalFlag, ServerConfigFlag
 from stoker.cli.running import ask, journal_folder
 from stoker.domain.errors import ConfigError, StokerError
 from stoker.domain.secrets import redact
@@ -62,8 +63,8 @@ def profile(
     seconds: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=3600))] = 10,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
     json: bool = False,
-    config: Path | None = None,
-    journal: Path | None = None,
+    config: ServerConfigFlag = None,
+    journal: JournalFlag = None,
 ) -> None:
     """Show where a running model spends its time, without stopping its workers, and write a flame graph.
 
@@ -79,10 +80,6 @@ def profile(
         The SVG file for the flame graph. By default a new one in this folder.
     json
         Print JSON.
-    config
-        The server's config file. Needed only if it sets journal_dir.
-    journal
-        The server's journal_dir, if it is not logs/stoker.
     """
     folder = journal_folder(config, journal)
     before = _describe(folder, model)

@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import App, Parameter, validators
 
 from stoker.adapters.ray.local_cluster import keep_private
-from stoker.cli.serve import Positive, split_setting
+from stoker.cli.flags import ConfigFlag, Positive, SetFlag, setting_flags
 from stoker.config.addresses import Address
 from stoker.config.load import load_settings
 from stoker.config.settings import Profile, Settings
@@ -27,8 +27,8 @@ def serve(
     replicas: Positive = None,
     host: str | None = None,
     port: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=65535))] = None,
-    config: Path | None = None,
-    set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
+    config: ConfigFlag = None,
+    set_: SetFlag = None,
 ) -> None:
     """Serve models with Ray Serve.
 
@@ -47,12 +47,8 @@ def serve(
         The address that the head node listens on. The default is 127.0.0.1.
     port
         The port for predictions. The default is 8080.
-    config
-        The file of settings. The default is ./config.properties.
-    set_
-        Change a setting, as KEY=VALUE. Can be repeated.
     """
-    settings = _settings(config, dict(map(split_setting, set_ or ())), host, port)
+    settings = _settings(config, setting_flags(set_), host, port)
     _prepare_ray(is_local=not address)
     from stoker.adapters.http.server.listener import bind
     from stoker.adapters.ray import driver

@@ -15,10 +15,10 @@ from stoker.check import replay as runs
 from stoker.check.captured import registration_of, settings_of, with_headers
 from stoker.check.harness import Harness
 from stoker.cli.captured import captured, is_incident_id
+from stoker.cli.flags import JournalFlag, ServerConfigFlag, setting_flags
 from stoker.cli.inconclusive import INCONCLUSIVE, read_header, refusing
 from stoker.cli.interrupts import run_until_signal
 from stoker.cli.running import journal_folder
-from stoker.cli.serve import split_setting
 from stoker.config.settings import Settings
 from stoker.domain.capture import Capture
 from stoker.domain.errors import ConfigError, StokerError
@@ -46,8 +46,8 @@ def replay(
     header: Annotated[list[str] | None, Parameter(alias="-H", json_list=False)] = None,
     set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
     json: bool = False,
-    config: Path | None = None,
-    journal: Path | None = None,
+    config: ServerConfigFlag = None,
+    journal: JournalFlag = None,
 ) -> int:
     """Run the requests behind an incident again, in a real worker. The server needs capture_failures=true.
 
@@ -71,10 +71,6 @@ def replay(
         Use another setting than the server had, as KEY=VALUE. Can be repeated.
     json
         Print JSON.
-    config
-        The server's config file. Needed only if it sets journal_dir.
-    journal
-        The folder where the server saves incidents (its journal_dir), if it is not logs/stoker.
     """
     logging.getLogger("stoker").addHandler(logging.NullHandler())  # all that it logs is in the report
     with refusing(json):
@@ -85,7 +81,7 @@ def replay(
         calls = [call for batch in capture.batches for call in batch]
         if all(call.omitted for call in calls):
             raise StokerError(f"No request of incident {capture.incident.id} was kept, because {calls[0].omitted}.")
-        given, flags = list(map(read_header, header or ())), dict(map(split_setting, set_ or ()))
+        given, flags = list(map(read_header, header or ())), setting_flags(set_)
         capture = replace(capture, batches=[[with_headers(call, given) for call in batch] for batch in capture.batches])
         # A file may come from anybody, so it cannot make this machine download code and run it.
         model = registration_of(capture, target, flags, may_fetch=is_id)

@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from stoker.cli.flags import ConfigFlag, Positive, SetFlag, TaskFlag, TrustRemoteCodeFlag, setting_flags
 from stoker.cli.sagemaker import endpoint_models, private_folder
 from stoker.config.addresses import Address
 from stoker.config.load import load_settings
@@ -15,10 +15,8 @@ from stoker.config.settings import Profile, Settings
 from stoker.config.startup import startup_registrations
 from stoker.domain.errors import ConfigError
 from stoker.domain.spec import Registration
-from stoker.domain.tasks import PretrainedTask
 from stoker.store.targets import expand_target, split_name
 
-Positive = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
 
 
@@ -29,10 +27,10 @@ def serve(
     workers: Positive = None,
     max_workers: Positive = None,
     batch_size: Positive = None,
-    task: PretrainedTask | None = None,
-    trust_remote_code: bool = False,
-    config: Path | None = None,
-    set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
+    task: TaskFlag = None,
+    trust_remote_code: TrustRemoteCodeFlag = False,
+    config: ConfigFlag = None,
+    set_: SetFlag = None,
     reload: bool = False,
     sagemaker: bool = False,
 ) -> int:
@@ -55,14 +53,6 @@ def serve(
         Add and remove workers as demand changes, between --workers (or one) and this number for each model.
     batch_size
         The most requests in one call of a handler.
-    task
-        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
-    trust_remote_code
-        Run the Python code that comes with a Hugging Face model.
-    config
-        The file of settings. The default is ./config.properties.
-    set_
-        Change a setting, as KEY=VALUE. Can be repeated.
     reload
         Replace the workers when a .py file in a model's folder changes.
     sagemaker
@@ -104,17 +94,6 @@ def _run(settings: Settings, models: list[Registration], flags: dict[str, int | 
     pinned = {key: value for key, value in flags.items() if value}
     models = [replace(model, pinned={**model.pinned, **pinned}) for model in models]
     return run(settings, registrations=models, reload=reload)
-
-
-def setting_flags(set_: list[str] | None, trust_remote_code: bool) -> dict[str, str]:
-    return dict(map(split_setting, set_ or ())) | ({"trust_remote_code": "true"} if trust_remote_code else {})
-
-
-def split_setting(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise ConfigError(f"--set takes KEY=VALUE, not {text!r}.")
-    return key.strip(), value
 
 
 def _refuse_lost_tls(written: Settings, contract: dict[str, str], flags: dict[str, str]) -> None:

@@ -2,14 +2,14 @@
 
 import linecache
 from json import dumps
-from pathlib import Path
 from urllib.parse import quote
 
+from stoker.cli.flags import JournalFlag, ServerConfigFlag
 from stoker.cli.running import ask, journal_folder
 from stoker.domain.errors import StokerError
 
 
-def stack(model: str, /, *, json: bool = False, config: Path | None = None, journal: Path | None = None) -> None:
+def stack(model: str, /, *, json: bool = False, config: ServerConfigFlag = None, journal: JournalFlag = None) -> None:
     """Show what each worker of a model is doing right now.
 
     Run it in the server's working directory. Example: `stoker stack resnet`
@@ -20,10 +20,6 @@ def stack(model: str, /, *, json: bool = False, config: Path | None = None, jour
         NAME, or NAME/VERSION.
     json
         Print JSON.
-    config
-        The server's config file. Needed only if it sets journal_dir.
-    journal
-        The server's journal_dir, if it is not logs/stoker.
     """
     folder = journal_folder(config, journal)
     workers = ask(folder, f"/stacks/{quote(model)}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
@@ -18,15 +18,25 @@ from stoker.check.tune.bench import Bench
 from stoker.check.tune.destination import yaml_to_write
 from stoker.check.tune.report import print_findings, to_json, winning_keys
 from stoker.check.tune.session import Findings, Options, tune_model
-from stoker.cli.check import PROFILES
+from stoker.cli.flags import (
+    PROFILES,
+    AsFlag,
+    AtolFlag,
+    ConfigFlag,
+    ContentTypeFlag,
+    Positive,
+    RtolFlag,
+    SetFlag,
+    TaskFlag,
+    TrustRemoteCodeFlag,
+    setting_flags,
+)
 from stoker.cli.interrupts import run_until_signal
-from stoker.cli.serve import Positive, setting_flags
 from stoker.config.kinds import MEMORY
 from stoker.config.load import load_settings
 from stoker.config.settings import Settings
 from stoker.domain.errors import ConfigError
 from stoker.domain.spec import Registration
-from stoker.domain.tasks import PretrainedTask
 from stoker.policy.differences import USUAL_TOLERANCE, Tolerance
 from stoker.policy.incident_text import harmless
 from stoker.policy.tuning.space import Goal
@@ -34,28 +44,26 @@ from stoker.store.targets import handler_of_task
 from stoker.store.yaml_editing import set_keys
 from stoker.telemetry.terminal import progress_bar
 
-_NotNegative = Annotated[float, Parameter(validator=validators.Number(gte=0))]
-
 
 def tune(
     target: str,
     /,
     *,
     input: Annotated[list[Path] | None, Parameter(alias="-i", json_list=False)] = None,
-    content_type: str | None = None,
+    content_type: ContentTypeFlag = None,
     p99: Annotated[str | None, Parameter(name="--p99")] = None,
     memory: str | None = None,
     write: bool = False,
     minutes: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 5,
     max_workers: Positive = None,
     max_batch_size: Positive = None,
-    rtol: _NotNegative = USUAL_TOLERANCE.relative,
-    atol: _NotNegative = USUAL_TOLERANCE.absolute,
-    task: PretrainedTask | None = None,
-    trust_remote_code: bool = False,
-    config: Path | None = None,
-    set_: Annotated[list[str] | None, Parameter(name="--set", json_list=False)] = None,
-    as_: Annotated[Literal["stoker", "torchserve", "multi-model-server"], Parameter(name="--as")] = "stoker",
+    rtol: RtolFlag = USUAL_TOLERANCE.relative,
+    atol: AtolFlag = USUAL_TOLERANCE.absolute,
+    task: TaskFlag = None,
+    trust_remote_code: TrustRemoteCodeFlag = False,
+    config: ConfigFlag = None,
+    set_: SetFlag = None,
+    as_: AsFlag = "stoker",
     json: bool = False,
 ) -> int:
     """Find the workers, threads and batch size that serve a model fastest on this machine.
@@ -70,8 +78,6 @@ def tune(
         A model, named as for `stoker serve`.
     input
         A file with one request's body, or a folder of such files. Can be repeated.
-    content_type
-        The inputs' content type. By default it is inferred from each file's name or content.
     p99
         The latency that 99 % of requests must stay within, such as 200ms or 1.5s.
     memory
@@ -84,20 +90,6 @@ def tune(
         The most workers to try. The default is four for each CPU or GPU.
     max_batch_size
         The largest batch size to try. The default is 64.
-    rtol
-        The relative tolerance for floating-point numbers in the answers. The default is 0.001.
-    atol
-        The absolute tolerance for floating-point numbers in the answers. The default is 0.0001.
-    task
-        The task of a Hugging Face model, such as embeddings, if Stoker cannot tell it from the model's files.
-    trust_remote_code
-        Run the Python code that comes with a Hugging Face model.
-    config
-        The file of settings. The default is ./config.properties.
-    set_
-        Change a setting, as KEY=VALUE. Can be repeated.
-    as_
-        Use this command's default settings. The default is stoker.
     json
         Print JSON.
     """

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stoker.cli.captured import captured
 from stoker.cli.connecting import Where, connect
+from stoker.cli.flags import JournalFlag, ServerConfigFlag
 from stoker.cli.running import ask, journal_folder
 from stoker.domain.capture import Capture
 from stoker.domain.errors import ConfigError, StokerError
@@ -30,8 +31,8 @@ def why(
     json: bool = False,
     url: str | None = None,
     key_file: Path | None = None,
-    config: Path | None = None,
-    journal: Path | None = None,
+    config: ServerConfigFlag = None,
+    journal: JournalFlag = None,
     export: Path | None = None,
 ) -> None:
     """Explain the latest failures. This also works after the server has stopped or been killed.
@@ -49,10 +50,6 @@ def why(
     key_file
         The key file of the server at --url. Without it, the key comes from STOKER_MANAGEMENT_TOKEN or, for a server
         on this machine, from ./key_file.json.
-    config
-        The server's config file. Needed only if it sets journal_dir.
-    journal
-        The folder where the server saves incidents (its journal_dir), if it is not logs/stoker.
     export
         Write an incident and its captured requests to this file, for `stoker replay` on another machine.
     """
