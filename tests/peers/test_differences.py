@@ -361,7 +361,14 @@ def _(s):
 
 
 row("A reply over", True, False, lambda s: "Worker died" in s.do(f"reply = 'x' * {2 * LIMIT}").text)
-row("Any SIGKILL", 507, 500, lambda s: s.do("os.kill(os.getpid(), signal.SIGKILL)").status_code)
+
+
+@row("Any SIGKILL", 507, 500)
+def _(s):
+    # TorchServe says 500 if it sees the socket close before it has the exit status. So a child keeps the socket open
+    # until Java closes the worker's standard input, which it does once it has the status.
+    child = "os.close(1); os.close(2); os.read(0, 1); os._exit(0)"
+    return s.do(f"if not os.fork(): {child}\nos.kill(os.getpid(), signal.SIGKILL)").status_code
 
 
 @pytest.mark.parametrize("opening", CASES)
