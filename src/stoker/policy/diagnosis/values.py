@@ -17,7 +17,7 @@ FINDINGS = (
     *("packaging", "missing", "named_in_code", "module_owner", "python_version", "own_file", "object_is", "failed_on"),
     *("body_is_json", "weights_whole", "map_location", "layer", "input_dtype", "model_dtype", "hub_token"),
     *("table", "absent_key", "known_keys", "override", "base_method", "unset_attribute", "loop"),
-    *("embedding", "table_rows"),
+    *("embedding", "table_rows", "torch_save", "pickle_dump"),
 )
 
 _DOING = {Phase.REQUEST: "while it served a request", Phase.IDLE: "while it was idle"}

@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 from harness import wait_for
 
+import stoker
 from stoker.domain.incident import Evidence, Fault, Kind, MemoryFigures, Outlook, Phase
 from stoker.engine.incidents.store import MAX_PER_MODEL, IncidentStore
 from stoker.engine.observer import Observer
@@ -78,8 +80,19 @@ def test_an_input_that_merely_reads_like_a_cuda_error_does_not_cost_a_worker():
 
 def test_the_manual_lists_every_rule():
     manual = (Path(HERE).parents[3] / "docs" / "troubleshooting.md").read_text()
-    rules = [*RULES, *(rule for rules in observed.RULES.values() for rule in rules)]
-    assert [rule.name for rule in rules if f"`{rule.name}`" not in manual] == []
+    rules = {rule.name for rule in (*RULES, *(rule for rules in observed.RULES.values() for rule in rules))}
+    # Where the engine knows the cause already, it names the rule in a diagnosis of its own.
+    source = "".join(path.read_text() for path in Path(stoker.__file__).parent.rglob("*.py"))
+    named = set(re.findall(r'Outlook\.\w+, "(\w+)"\)', source))
+    assert "stopped_for_memory" in named
+    assert [name for name in rules | named if f"`{name}`" not in manual] == []
+
+
+def test_the_report_of_a_missing_module_says_nothing_of_pickles():
+    fault = fault_of(__import__, "no_such_module", phase=Phase.IMPORT)
+    text = render(IncidentStore(None, Observer(), time.monotonic).record(fault))
+    assert "no_such_module is not installed" in text
+    assert "pickle" not in text
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups came with Python 3.11")
