@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from xml.etree import ElementTree
 
@@ -155,6 +156,15 @@ def test_without_ptrace_it_gives_the_stages_and_says_what_to_allow(server):
         done = subprocess.run(command, cwd=server.root, env=environment(), capture_output=True, text=True)
     assert done.returncode == 1 and "\nhandler  " in done.stdout and "flame graph" not in done.stdout
     assert "lacks CAP_SYS_PTRACE" in done.stderr and "--cap-add SYS_PTRACE" in done.stderr
+
+
+def test_without_py_spy_it_gives_the_stages_and_says_what_to_install(server):
+    hidden = "import shutil; shutil.which = lambda *_, **__: None; from stoker.cli.main import main; main()"
+    with traffic(server, "mixed"):
+        command = [sys.executable, "-c", hidden, "profile", "mixed", "--seconds", "1"]
+        done = subprocess.run(command, cwd=server.root, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 1 and "mixed 1.0 answered" in done.stdout and "flame graph" not in done.stdout
+    assert done.stderr.count("py-spy is not installed") == 1 and "`pip install py-spy`" in done.stderr
 
 
 @pytest.mark.skipif(os.geteuid(), reason="needs root")

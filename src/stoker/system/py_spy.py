@@ -35,7 +35,7 @@ def record(pid: int, seconds: int, with_idle_threads: bool) -> str:
     # Beside this interpreter first, since `sudo` resets PATH.
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
     if not program:
-        raise StokerError("py-spy is not installed.", "Run `pip install py-spy`.")
+        raise StokerError("py-spy is not installed, so workers cannot be sampled.", "Run `pip install py-spy`.")
     with tempfile.TemporaryDirectory(prefix="stoker-profile-") as folder:
         output = Path(folder, "samples")
         command = [program, "record", "--pid", str(pid), "--duration", str(seconds), "--nonblocking"]

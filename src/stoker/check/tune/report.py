@@ -21,7 +21,7 @@ from stoker.telemetry.terminal import BOLD, GREEN, RED, YELLOW, paint, print_tab
 _FORMAT_VERSION = 1
 _VERDICTS = {Rejection.ANSWERS: "changes answers", Rejection.FAILS: "fails", Rejection.NO_ROOM: "does not fit"}
 _STYLES = {"best": GREEN, "over --p99": YELLOW, "over --memory": YELLOW, **dict.fromkeys(_VERDICTS.values(), RED)}
-_CHART_WIDTH, _CHART_HEIGHT = 80, 16
+_CHART_WIDTH, _CHART_HEIGHT, _MARGIN = 80, 12, 6
 _WIDEST = 100
 
 
@@ -121,28 +121,26 @@ def _cells(row: Row, findings: Findings) -> list[object]:
 
 
 def _chart(rows: list[Row], findings: Findings) -> str:
-    """Each point is its row's letter. Empty if there is nothing to compare, or the output cannot hold its lines."""
+    """Each point is its row's letter. Empty if there is nothing to compare."""
     # The winner is drawn last, so that no other point hides it.
     points = sorted((row for row in rows if not row.objection), key=lambda row: row.probe == findings.winner)
-    if len(points) < 2 or not (sys.stdout.encoding or "").lower().startswith("utf"):
+    if len(points) < 2:
         return ""
-    import plotext
-
-    plotext.terminal.limit(False, False)
-    figure = plotext.figure
-    figure.clear()
-    figure.plot_size(max(40, min(_CHART_WIDTH, shutil.get_terminal_size().columns)), _CHART_HEIGHT)
+    width = max(40, min(_CHART_WIDTH, shutil.get_terminal_size().columns)) - _MARGIN - 2
     # Latency spans orders of magnitude, so it is drawn by its logarithm.
     places, top = [math.log10(row.result.p99) for row in points], max(row.result.rate for row in points)
-    left, right = min(places) - 0.1, max(places) + 0.1
-    ticks = [left + (right - left) * step / 4 for step in range(5)]
-    figure.ruler("x").lim(left, right).ticks(ticks, [duration(10**tick) for tick in ticks])
-    figure.ruler("y").lim(0, top).ticks([0, top / 2, top], ["0", _rate(top / 2), _rate(top)])
-    figure.title("Requests a second against p99 latency")
+    left, span = min(places) - 0.1, max(places) - min(places) + 0.2
+    cells = [[" "] * width for _ in range(_CHART_HEIGHT + 1)]
     for place, row in zip(places, points, strict=True):
         label = f"[{row.label}]" if row.probe == findings.winner else row.label
-        figure.draw(figure.text(place, row.result.rate, label, alignment="center"))
-    return "\n".join(line.rstrip() for line in figure.build().string(colorless=True).splitlines())
+        column = 1 + round((place - left) / span * (width - 3)) - len(label) // 2
+        cells[round(row.result.rate / top * _CHART_HEIGHT)][column : column + len(label)] = label
+    rates = {0: "0", _CHART_HEIGHT // 2: _rate(top / 2), _CHART_HEIGHT: _rate(top)}
+    lines = [f"{rates.get(at, ''):>{_MARGIN}} |{''.join(line)}".rstrip() for at, line in enumerate(cells)]
+    low, middle, high = (duration(10 ** (left + span * share)) for share in (0, 0.5, 1))
+    axis = [f"+{'-' * width}", f" {low:<10}{middle:^{width - 20}}{high:>10}"]
+    title = "Requests a second against p99 latency"
+    return "\n".join([title, *reversed(lines), *(f"{'':{_MARGIN}} {line}" for line in axis)])
 
 
 def _conclusion(rows: list[Row], findings: Findings) -> str:
