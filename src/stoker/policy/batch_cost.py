@@ -77,6 +77,11 @@ class BatchCost(NamedTuple):
         longest = max(lengths)
         return self.shared(longest) + len(lengths) * self.padded(longest) + sum(map(self.own, lengths))
 
+    def padding_seconds(self, sizes: Sequence[int]) -> float:
+        """The part of a batch's time that goes on making its requests as long as the longest."""
+        lengths = list(map(self.length, sizes))
+        return len(lengths) * self.padded(max(lengths)) - sum(map(self.padded, lengths))
+
 
 def learn_cost(timings: Sequence[Timing]) -> BatchCost:
     """Needs FEWEST_BATCHES or more.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from math import log
 from random import Random
 from statistics import median_low
 
@@ -14,6 +15,9 @@ _FORGOTTEN_AFTER = 1000  # batches
 # Errors are relative. With these limits it takes at least FEWEST_BATCHES to show that the cost has changed.
 _MOST_ERROR, _TOLERATED_ERROR, _EXCESS_OF_A_CHANGE = 0.5, 0.08, 2.5
 _USUAL_OVER = 100  # batches
+# The evidence that padding has become free, as a log-likelihood ratio. This too takes at least FEWEST_BATCHES.
+_MOST_DOUBT, _DOUBT_OF_A_CHANGE = 2.0, 12.0
+_LEAST_NOISE = 0.05
 _HANDOVER_SECONDS = 0.0005  # what each batch costs on top of the handler's time, choosing it included
 # Learning takes some milliseconds of the front's time. After a model's first batches it therefore waits
 # until the errors of the predictions add up to this much.
@@ -37,17 +41,19 @@ class BatchLearner:
         self.cost: BatchCost | None = None
         self.gain = 1.0  # the predicted throughput under load, over that of full batches in order of arrival
         self.groups_by_size = False
-        self._batch_size = batch_size
+        self._batch_size, self._learns = batch_size, True
         # Each kind of batch has its own memory. Otherwise the batches that it prefers would soon push out
         # the evidence against the others, and it would have to try those again.
         self._timings: defaultdict[tuple[int, bool], deque[tuple[int, Timing]]] = defaultdict(deque)
         self._sizes: deque[int] = deque(maxlen=_SAMPLE_VIEWS * in_view(batch_size))
-        self._batches = self._forgotten = self._last_as_usual = 0  # numbers of batches
-        self._usual_error = self._excess = 0.0
+        self._batches = self._forgotten = self._last_as_usual = self._last_undoubted = 0  # numbers of batches
+        self._usual_error = self._excess = self._doubt = 0.0
         self._counts_differ = False
         self._errors, self._next_fit_at = 0.0, float("-inf")
 
     def record(self, sizes: Sequence[int], seconds: float, now: float) -> None:
+        if not self._learns:
+            return
         seconds += _HANDOVER_SECONDS
         self._batches += 1
         self._sizes.extend(sizes)
@@ -57,7 +63,10 @@ class BatchLearner:
         if len(kind) > _KEPT_OF_A_KIND:
             kind.popleft()
         if self.cost:
-            self._compare(seconds, self.cost.seconds(sizes))
+            predicted = self.cost.seconds(sizes)
+            self._compare(seconds, predicted)
+            if self.groups_by_size and predicted > _HANDOVER_SECONDS:
+                self._check_padding(seconds, predicted, self.cost.padding_seconds(sizes))
         is_due = not self.cost or self._batches <= _FIRST_BATCHES or self._errors >= _ERRORS_BETWEEN_FITS
         if is_due and self._batches >= FEWEST_BATCHES and now >= self._next_fit_at:
             self._errors, self._next_fit_at = 0.0, now + _SECONDS_BETWEEN_FITS
@@ -67,10 +76,15 @@ class BatchLearner:
     def batches_seen(self) -> int:
         return self._batches
 
-    def take_over(self, other: "BatchLearner") -> None:
-        """Starts from the timings of an earlier load of the same model, which may have had another batch size."""
+    def take_over(self, other: "BatchLearner", learns: bool = True) -> None:
+        """Starts from the timings of an earlier load of the same model, which may have had another batch size.
+
+        Unless it `learns`, it keeps to those timings and adds none.
+        """
+        self._learns = learns
         self._timings, self._batches, self._forgotten = other._timings, other._batches, other._forgotten
-        self._last_as_usual, self._usual_error = other._batches, other._usual_error
+        self._last_as_usual = self._last_undoubted = other._batches
+        self._usual_error = other._usual_error
         self._sizes.extend(other._sizes)
         if other.cost:
             self._learn()
@@ -108,6 +122,21 @@ class BatchLearner:
             self._forgotten = self._last_as_usual
         if not 0 < self._excess < _EXCESS_OF_A_CHANGE:
             self._excess, self._last_as_usual = 0.0, self._batches
+
+    def _check_padding(self, seconds: float, predicted: float, padding: float) -> None:
+        """Adds up the evidence that padding has become free, and forgets what came before a run of it.
+
+        Batches of similar requests hold too little padding for their errors to look unusual. But each of them then
+        takes a time that fits better without its padding. This is a CUSUM test of that log-likelihood ratio.
+        """
+        gap, saved = log(predicted / max(predicted - padding, _HANDOVER_SECONDS)), log(predicted / seconds)
+        noise = max(self._usual_error, _LEAST_NOISE)
+        if abs(saved - gap) < gap + 4 * noise:  # a batch that fits neither says nothing
+            self._doubt += min(gap * (saved - gap / 2) / noise**2, _MOST_DOUBT)
+        if self._doubt >= _DOUBT_OF_A_CHANGE:
+            self._forgotten, self._errors = self._last_undoubted, _ERRORS_BETWEEN_FITS
+        if not 0 < self._doubt < _DOUBT_OF_A_CHANGE:
+            self._doubt, self._last_undoubted = 0.0, self._batches
 
     def _learn(self) -> None:
         oldest = max(self._forgotten, self._batches - _FORGOTTEN_AFTER)

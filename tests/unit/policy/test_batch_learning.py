@@ -25,6 +25,11 @@ def fixed(sizes, chance):
     return 0.3
 
 
+def unpadded(sizes, chance):
+    """The same model, once it runs each text at its own length."""
+    return 0.031 + sum(distilbert([size], chance) - 0.031 for size in sizes)
+
+
 def noisy(cost, sigma=0.1, pauses=0.0, at_once=0.0):
     def with_noise(sizes, chance):
         luck = chance.random()
@@ -107,11 +112,12 @@ def test_distilbert_serves_more_than_with_no_batches_at_all():
     ("before", "after", "counts"),
     [
         (distilbert, fixed, (15, 16)),
+        (distilbert, unpadded, (15, 16)),
         (fixed, distilbert, (5, 9)),
         (distilbert, lambda *batch: distilbert(*batch) * 3, (5, 9)),
         (distilbert, lambda *batch: distilbert(*batch) / 3, (5, 9)),
     ],
-    ids=["padding becomes free", "padding begins to cost", "slower", "faster"],
+    ids=["batches become free", "padding becomes free", "padding begins to cost", "slower", "faster"],
 )
 def test_a_cost_that_changes_is_learnt_again(before, after, counts):
     seen = []
@@ -136,6 +142,15 @@ def test_a_learner_with_another_batch_size_can_start_from_what_was_learnt():
     earlier, later = taught(noisy(distilbert), [4]), BatchLearner(64)
     later.take_over(earlier)
     assert later.groups_by_size and later.gain > earlier.gain and later.batches_seen == 60
+
+
+def test_a_learner_that_only_borrows_changes_neither_its_own_cost_nor_the_lenders():
+    lender, borrower = taught(noisy(distilbert), [4]), BatchLearner(16)
+    borrower.take_over(lender, learns=False)
+    for second in range(60):
+        borrower.record([20, 900], 0.3, now=second)
+    (later := BatchLearner(16)).take_over(lender)
+    assert borrower.groups_by_size and borrower.cost == later.cost
 
 
 @pytest.mark.parametrize("seed", range(10))
