@@ -92,4 +92,4 @@ def simulate(seed, limits):
     winner, results = search(surface.space(), goal, noisy, present)
     best = max(result.rate for result in grid.values() if goal.is_met_by(result))
     reached = surface.measure(winner.setting, winner.clients).rate if winner else 0
-    return reached / best, sum(COSTS[probe.purpose] for probe in results) / (len(grid) * COSTS[Purpose.CONFIRM])
+    return min(reached / best, 1), sum(COSTS[probe.purpose] for probe in results) / (len(grid) * COSTS[Purpose.CONFIRM])

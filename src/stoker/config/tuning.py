@@ -47,7 +47,7 @@ def resolve_tuning(
     given = {**registration.timeouts, **in_models, **in_yaml, **registration.batching, **registration.pinned}
     batches = _USUAL_BATCHES if "batch_size" not in given and takes_batches(handler, directory) else {}
     values = {
-        **_defaults(settings, _is_built_in(handler, directory)),
+        **_defaults(settings, is_built_in(handler, directory)),
         **_unless_changed(settings, batches),
         **_of_task(settings, handler),
         **given,
@@ -83,7 +83,7 @@ def resolve_tuning(
     return Tuning(**values), warnings
 
 
-def _is_built_in(handler: str, directory: Path | None) -> bool:
+def is_built_in(handler: str, directory: Path | None) -> bool:
     """A worker prefers any other module of the same name, and nothing is known about what that one does."""
     if handler in _BUILT_IN_HANDLERS:
         own = (f"{handler}.py", f"{handler}.pyc", f"{handler}*.so", f"{handler}/__init__.py")
@@ -92,9 +92,9 @@ def _is_built_in(handler: str, directory: Path | None) -> bool:
     return handler.removeprefix("ts.torch_handler.") in _BUILT_IN_HANDLERS
 
 
-def _defaults(settings: Settings, is_built_in: bool) -> dict[str, Any]:
+def _defaults(settings: Settings, built_in: bool) -> dict[str, Any]:
     values = {field: getattr(settings, key.setting) for field, key in TUNING_KEYS.items() if key.setting}
-    return values | {"idempotent": True} if is_built_in else values
+    return values | {"idempotent": True} if built_in else values
 
 
 def _of_task(settings: Settings, handler: str) -> dict[str, Any]:

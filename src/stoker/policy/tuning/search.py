@@ -1,13 +1,14 @@
 """Chooses the next measurement from those taken so far, and in the end the winner.
 
 The search climbs: from one worker for each CPU, it follows the batch size and then the workers and threads for as long
-as that gains, and goes round again until nothing does. The few best settings are then measured for longer, since the
-best of many short measurements is partly luck.
+as that gains, and goes round again until nothing does. The leader is then measured for longer, since the best of many
+short measurements is partly luck. If it falls behind, so is the next.
 
 It keeps no state. Each call walks the same path through the results, and stops at the first probe that has none.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from stoker.policy.tuning.space import Goal, Probe, Purpose, Rejection, Result, Setting, Space
@@ -15,7 +16,7 @@ from stoker.policy.tuning.space import Goal, Probe, Purpose, Rejection, Result, 
 _FIRST_BATCH_SIZE = 4
 _NOISE = 1.04  # a smaller gain in a short measurement does not move the search
 _FLAT = 1.08  # between two batch sizes that are this close, no other is much better
-_CONTENDS = 1.1  # a setting this close to the best is measured again
+_CONTENDS = 1.1  # a setting this close to the best may yet win
 _TIE = 1.02  # among settings this close, the one that takes the least wins
 _FINALISTS = 3
 _SATURATED = 0.85  # of the CPUs. The front takes some, and workers idle at the end of a measurement.
@@ -46,6 +47,7 @@ def advance(space: Space, goal: Goal, present: Setting | None, results: Results,
             search.score(present)
         if not hurry:
             search.climb()
+            search.retry_near_misses()
         return Outcome(None, search.choose(present))
     except _Unmeasured as wanted:
         return Outcome(wanted.probe)
@@ -88,6 +90,26 @@ class _Search:
         while (moved := self._best_arrangement(best)) != best:
             best = self._best_batch(moved)
 
+    def retry_near_misses(self) -> None:
+        """A much faster setting may have missed the p99 by chance, or may meet it with a slightly smaller batch."""
+        if not self._goal.p99:
+            return
+        lenient = replace(self._goal, p99=self._goal.p99 * _CONTENDS)
+        near = [
+            probe
+            for probe in standing(self._results)
+            if probe.setting.batch_size in self._space.batch_sizes
+            and lenient.is_met_by(self._results[probe])
+            and not (self._goal.is_met_by(self._results[probe]) or objection(probe.setting, self._results))
+        ]
+        for probe in sorted(near, key=self._rate, reverse=True):
+            if (leaders := self._contenders()) and self._rate(probe) < self._rate(leaders[0]) * _CONTENDS:
+                return
+            size, again = probe.setting.batch_size, self._result(probe._replace(purpose=Purpose.CONFIRM))
+            if size > 2 and not self._goal.is_met_by(again):
+                smaller = size * 3 // 4
+                self._result(Probe(probe.setting._replace(batch_size=smaller), probe.clients // size * smaller))
+
     def _best_batch(self, start: Setting) -> Setting:
         """In strides of two sizes, and then the sizes between where the strides differ."""
         line = [start._replace(batch_size=size) for size in self._space.batch_sizes]
@@ -105,8 +127,9 @@ class _Search:
         for side in (1, -1):
             if 0 <= at + 2 * side <= last:
                 far, here = self.score(line[at + 2 * side]), self.score(line[at])
-                # A limit, or a failure, may lie anywhere between the two.
-                if (far <= 0 or here > far * _FLAT) and self._beats(line[at + side], best):
+                # A limit, or a failure, may lie anywhere between the two. Batches of 2 can beat both neighbours by far.
+                is_open = far <= 0 or here > far * _FLAT or at + side == 1
+                if is_open and self._beats(line[at + side], best):
                     best = line[at + side]
         return best
 
@@ -126,7 +149,7 @@ class _Search:
             yield (moved := self._with_workers(setting, more[0]))
             if self._goal.p99 or self._goal.memory:  # more workers may need a smaller batch
                 yield self._best_batch(moved)
-            elif self.score(moved) * _NOISE > self.score(setting):
+            elif self.score(moved) * _CONTENDS > self.score(setting):
                 # A large batch and a further worker both hide a handler's waiting, but the worker pads nothing.
                 sizes = self._space.batch_sizes
                 yield moved._replace(batch_size=sizes[max(0, sizes.index(moved.batch_size) - 2)])
@@ -182,11 +205,12 @@ class _Search:
         if not (contenders := self._contenders()):
             return None
         confirmed = [probe for probe in contenders if probe.purpose is Purpose.CONFIRM]
-        if len(confirmed) < min(_FINALISTS, len(contenders)):
-            unconfirmed = next(probe for probe in contenders if probe not in confirmed)
-            raise _Unmeasured(unconfirmed._replace(purpose=Purpose.CONFIRM))
-        tied = [probe for probe in confirmed if self._rate(probe) * _TIE >= self._rate(confirmed[0])]
+        if len(confirmed) >= _FINALISTS:
+            contenders = confirmed
+        tied = [probe for probe in contenders if self._rate(probe) * _TIE >= self._rate(contenders[0])]
         winner = min(tied, key=lambda probe: (probe.setting != present, probe.clients, probe.setting.threads))
+        if winner not in confirmed:
+            raise _Unmeasured(winner._replace(purpose=Purpose.CONFIRM))
         if winner.setting.batch_size > 1:
             self._result(Probe(winner.setting, winner.setting.batch_size, Purpose.VERIFY))
         return winner

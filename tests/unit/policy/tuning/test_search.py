@@ -33,7 +33,7 @@ def larger_is_better(probe):
 def test_it_comes_close_to_a_full_grids_best_in_a_fraction_of_its_time(limits):
     shares, times = zip(*(simulate(seed, limits) for seed in range(200)), strict=True)
     assert mean(share >= 0.95 for share in shares) >= 0.95
-    assert mean(shares) >= 0.98 and min(shares) > 0.5
+    assert mean(shares) >= 0.98 and min(shares) > 0.8
     assert median(times) <= 0.1 and max(times) <= 0.3
 
 
@@ -92,6 +92,28 @@ def test_a_winner_must_meet_the_limit_in_its_longer_measurement_too():
         return Result(larger_is_better(probe).rate, 0.1, 9 if is_slow else 0.1)
 
     assert search(SPACE, Goal(p99=1), lucky)[0].setting.batch_size == 4
+
+
+def test_a_clear_leader_is_the_only_one_to_be_measured_again():
+    winner, results = search(SPACE, Goal(), larger_is_better)
+    assert [probe for probe in results if probe.purpose is Purpose.CONFIRM] == [winner]
+
+
+def test_a_leader_that_was_lucky_gives_way_to_the_next():
+    def lucky(probe):
+        rate = {4: 100, 16: 105 if probe.purpose is Purpose.SCOUT else 95}.get(probe.setting.batch_size, 50)
+        return Result(rate * min(probe.setting.workers, 4), 1, 1)
+
+    assert search(SPACE, Goal(), lucky)[0].setting == Setting(4, 1, 4)
+
+
+@pytest.mark.parametrize("longer_p99, size", [(0.99, 16), (1.02, 12)])
+def test_a_setting_that_just_misses_the_p99_is_measured_again_and_then_made_smaller(longer_p99, size):
+    def near(probe):
+        p99 = probe.clients / probe.setting.workers / 16 * (1.02 if probe.purpose is Purpose.SCOUT else longer_p99)
+        return Result(probe.setting.batch_size * min(probe.setting.workers, 4), p99, p99, busy_cpus=4)
+
+    assert search(SPACE, Goal(p99=1), near)[0].setting == Setting(4, 1, size)
 
 
 def test_in_a_hurry_it_settles_for_what_it_has_but_still_checks_the_answers():
