@@ -30,6 +30,8 @@ def answer(asked, index, context):
         context.set_response_header(index, name, value)
     if asked.get("stream"):
         send_intermediate_predict_response([{"a": 1}], context.request_ids, "", asked.get("status", 200), context)
+    if asked.get("stream_alone"):
+        send_intermediate_predict_response([{"a": 1}], {0: context.request_ids[index]}, "", 200, context)
     if "touch" in asked:
         open(asked["touch"], "w").close()
     while "until" in asked and not os.path.exists(asked["until"]):
@@ -157,6 +159,13 @@ def test_an_allowed_origin_may_post_json(server):
 )
 def test_a_reply_is_labelled_if_it_was_written_as_json(server, asked, label):
     assert server.predict("m", json=asked).headers.get("content-type") == label
+
+
+def test_a_reply_keeps_its_label_when_another_of_its_batch_is_streamed(server):
+    bodies = {"reply": {}, "stream_alone": True}, {"reply": {}}
+    with ThreadPoolExecutor(2) as pool:
+        replies = list(pool.map(lambda body: server.predict("pairs", json=body), bodies))
+    assert [reply.headers.get("content-type") for reply in replies] == [None, "application/json"]
 
 
 def test_broken_json_is_the_clients_mistake_only_if_the_handler_raises(server):

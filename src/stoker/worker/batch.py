@@ -49,6 +49,7 @@ class Batch:
         "_invocation",
         "_number",
         "_service",
+        "_streamed",
         "has_streamed",
         "is_abandoned",
     )
@@ -56,6 +57,7 @@ class Batch:
     def __init__(self, service: Service, number: int, calls: list[WireCall]) -> None:
         self.is_abandoned = False  # an order has said that nobody waits for any of it
         self.has_streamed = False
+        self._streamed: tuple[int, ...] = ()  # the indexes of the calls that have had a piece
         self._service = service
         self._number = number
         self._calls = calls
@@ -94,6 +96,8 @@ class Batch:
                     service.has_reported_late_piece = True
                     service.channel.report(_LATE_PIECE)
             elif not self._is_cancelled(index) and (result := self._result(index, item, True)):
+                if index not in self._streamed:
+                    self._streamed += (index,)
                 results.append((index, True, error_status, *result[3:]) if error_status else result)
         if results:
             service.channel.send(frames.results_frame(self._number, 0.0, False, results))
@@ -198,9 +202,8 @@ class Batch:
         head = self._invocation.head(index)
         order = self._service.order
         # The pieces of a stream are no JSON document together.
-        is_json = (
-            order.minds_json and not (more or self.has_streamed or order.continuous) and codec.is_written_as_json(item)
-        )
+        is_piece = more or index in self._streamed or order.continuous
+        is_json = order.minds_json and not is_piece and codec.is_written_as_json(item)
         if head is None:
             return index, more, 200, frames.JSON_HEAD if is_json else b"", body
         if is_json and not any(str(name).lower() == "content-type" for name in head.headers):
