@@ -134,6 +134,7 @@ def test_without_a_target_the_model_is_run_as_it_now_is(gone):
 def test_a_failure_is_not_called_mended_while_nothing_has_changed(gone):
     done = replay(gone, "again")
     assert done.returncode == 2 and "files, packages and settings are as they were" in done.stdout
+    assert replay(gone, "again", "--timeout", 60, "--header", "X-Mode: fast").returncode == 2
     (shutil.copytree(gone.root / "lone", gone.root / "with_labels") / "labels.txt").write_text("cat")
     assert replay(gone, "again", "with_labels").returncode == 0
 

@@ -60,7 +60,7 @@ async def replay(harness: Harness, capture: Capture, say: Say) -> Replay:
 
 
 def doubted_if_unchanged(result: Replay, capture: Capture) -> Replay:
-    """For a replay with the captured settings and headers. If nothing has changed, nothing was seen to be mended."""
+    """For a replay with the captured settings. If nothing has changed, nothing was seen to be mended."""
     if result.verdict == "passes" and replaying.is_unchanged(capture.inventory, result.inventory):
         return replace(result, verdict="unproven", doubts=[_UNCHANGED])
     return result

@@ -91,7 +91,8 @@ def replay(
             _say(f"Replaying on {shown(model.url)}: {headline(capture.incident)}")
         signals = (signal.SIGTERM, signal.SIGHUP) if pdb else (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
         result = run_until_signal(_run(settings_of(capture, flags), model, capture, pdb), *signals)
-        if not (flags or timeout or given):
+        # A header mends nothing, and neither does a timeout unless that is what ran out.
+        if not (flags or (timeout and capture.incident.kind is Kind.TIMEOUT)):
             result = runs.doubted_if_unchanged(result, capture)
     if json:
         print(dumps(redact_all(_to_json(capture, result)), indent=2))
