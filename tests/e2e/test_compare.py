@@ -22,6 +22,8 @@ def answer(row, context):
     text = row.get("body")
     if text == "broken" or (text == "regressed" and NEW):
         raise ValueError("no good")
+    if text == "retyped":
+        context.set_response_content_type(0, "text/html" if NEW else "text/plain")
     if text == "stream":
         send(["first "], context.request_ids, "", 200, context)
     if text == "endless":
@@ -49,7 +51,7 @@ class Model:
     def v1_embeddings(self, texts: list[str]) -> Embeddings:
         return Embeddings([[len(text) / 3] for text in texts], [1] * len(texts))
 """
-TEXTS = ("rounded", "changed", "timed", "drawn", "random", "broken", "regressed", "stream")
+TEXTS = ("rounded", "changed", "timed", "drawn", "random", "broken", "regressed", "stream", "retyped")
 
 
 @pytest.fixture(scope="module")
@@ -80,27 +82,34 @@ def test_each_input_gets_its_verdict(server):
         "drawn": "varies",
         "changed": "differs",
         "regressed": "differs",
+        "retyped": "differs",
         "random": "unknown",
         "broken": "unknown",
     }
     assert rows["changed"]["differences"] == [{"path": "$.labels[1]", "old": '"fox"', "new": '"dog"'}]
+    assert rows["retyped"]["differences"] == [{"path": "content-type", "old": "text/plain", "new": "text/html"}]
     assert (rows["timed"]["varying"], rows["drawn"]["varying"]) == (["$.at"], ["$.weight"])
     assert rows["regressed"]["new"]["status"] == 503 and "no good" in rows["regressed"]["new"]["error"]
     assert all(report[side]["median_seconds"] > 0 and report[side]["memory_bytes"] > 2**20 for side in ("old", "new"))
 
 
 def test_a_server_with_keys_agrees_with_its_own_archive(server):
-    inputs = [f"--input=inputs/{name}.txt" for name in ("rounded", "changed", "stream", "timed")]
+    inputs = [f"--input=inputs/{name}.txt" for name in ("rounded", "changed", "stream", "timed", "retyped")]
     done = compare(server, server.url, "store/m.mar", *inputs, "--header", "X-Mode: fast")
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"(pid {server.process.pid}) and its" in done.stdout
-    assert done.stdout.endswith("The answers are the same for 4 inputs, apart from what varies by itself.\n")
+    assert done.stdout.endswith("The answers are the same for 5 inputs, apart from what varies by itself.\n")
 
 
 def test_the_inputs_that_differ_are_named_and_the_tolerance_can_be_set(server):
     done = compare(server, server.url, "new.py", "-i", "inputs/rounded.txt", "--rtol", "0", "--atol", "0")
     assert done.returncode == 1 and "$.score: 0.5 -> 0.500001" in done.stdout
     assert done.stdout.endswith("The answers differ for 1 of 1 input: inputs/rounded.txt.\n")
+
+
+def test_a_media_type_that_is_no_longer_sent_is_a_difference(server):
+    done = compare(server, server.url, "old.py", "-i", "inputs/rounded.txt", "--as", "torchserve")
+    assert done.returncode == 1 and "content-type: application/json -> (missing)" in done.stdout
 
 
 def test_a_model_is_asked_on_the_route_of_the_other_sides_url(server):

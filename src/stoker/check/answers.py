@@ -56,6 +56,7 @@ class Outcome:
     body: bytes = b""
     failure: CallFailed | None = None
     is_cut: bool = False  # a stream that went on for too long, of which `body` is the start
+    content_type: str = ""
 
     @property
     def is_good(self) -> bool:

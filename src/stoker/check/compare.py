@@ -2,14 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stoker.check.answers import Outcome
 from stoker.check.captured import CapturedRequest
 from stoker.check.sides import Input, NoAnswer, Side
 from stoker.domain.errors import StokerError
 from stoker.policy.comparison import Judgement, is_success, judge
-from stoker.policy.differences import Tolerance
+from stoker.policy.differences import Answer, Tolerance
 
 # An answer that is a coin's toss looks steady through these, and the usual three before them, once in a thousand.
 _SECOND_LOOK = 8
@@ -104,13 +104,14 @@ async def _gather(label: str, side: Side, work: Sequence[tuple[Input, Answers]],
 def _sharing_body(outcome: Outcome, earlier: Answers) -> Outcome:
     """Equal answers are held once."""
     body = next((each.body for each in earlier.outcomes if each.body == outcome.body), outcome.body)
-    return Outcome(outcome.seconds, outcome.status, body)
+    return replace(outcome, body=body)
 
 
 def _judge(old: Answers, new: Answers, tolerance: Tolerance) -> Judgement:
     if gap := old.gap or new.gap:
         return Judgement("unknown", reason=gap)
-    return judge([each.answer for each in old.outcomes], [each.answer for each in new.outcomes], tolerance)
+    olds, news = ([Answer(each.status, each.body, each.content_type) for each in side.outcomes] for side in (old, new))
+    return judge(olds, news, tolerance)
 
 
 def _latencies(pairs: Sequence[tuple[Answers, Answers]]) -> tuple[Latency, Latency] | None:

@@ -161,4 +161,4 @@ class Harness(Engine):
             body = await read_start(reply, is_enough)
         except CallFailed as failure:
             return Outcome(monotonic() - began, failure=failure)
-        return Outcome(monotonic() - began, reply.status, body, is_cut=is_cut)
+        return Outcome(monotonic() - began, reply.status, body, is_cut=is_cut, content_type=reply.content_type)

@@ -165,7 +165,8 @@ class RemoteSide:
                 body += piece
                 if len(body) > LONGEST_STREAM:
                     raise NoAnswer("Its stream did not end.")
-        return Outcome(monotonic() - began, reply.status_code, bytes(body))
+        content_type = reply.headers.get("content-type", "")
+        return Outcome(monotonic() - began, reply.status_code, bytes(body), content_type=content_type)
 
     def _check_reached_model(self, outcome: Outcome) -> None:
         """A wrong key or URL says nothing about the model's answers."""

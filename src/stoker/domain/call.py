@@ -44,6 +44,11 @@ class Reply(Struct):
     rest: Pieces | None = None
     hold: object = None  # counts a large body against the front's memory; keep it until the client has the body
 
+    @property
+    def content_type(self) -> str:
+        """Empty if it has none."""
+        return {name.lower(): value for name, value in self.headers}.get("content-type", "")
+
 
 async def read_start(reply: Reply, is_enough: Callable[[int], bool]) -> bytes:
     """A reply's body, with its stream until that ends or its size so far is enough. Raises CallFailed if it is cut."""

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stoker.policy.differences import BODY, STATUS, Answer, Difference, Tolerance, differences, value_paths
+from stoker.policy.differences import (
+    BODY,
+    CONTENT_TYPE,
+    STATUS,
+    Answer,
+    Difference,
+    Tolerance,
+    differences,
+    value_paths,
+)
 
 Verdict = Literal["same", "varies", "differs", "unknown"]
 
@@ -65,6 +74,8 @@ class _Variation:
 
     def excuses(self, difference: Difference) -> bool:
         """A score that varies is no excuse for one that is missing, or has turned into null."""
+        if difference.path == CONTENT_TYPE:
+            return CONTENT_TYPE in self._values
         if difference.container or difference.is_retyped:
             place = difference.container or difference.path
             return BODY in self._values or place in self._whole or self._is_below_whole(place)

@@ -1,4 +1,4 @@
-"""How two answers to one request differ: in status, in JSON by path, or in bytes."""
+"""How two answers to one request differ: in status, in media type, in JSON by path, or in bytes."""
 
 import itertools
 import json
@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-STATUS, BODY = "status", "body"
+from stoker.wire.media_types import parse_media_type
+
+STATUS, CONTENT_TYPE, BODY = "status", "content-type", "body"
 
 _MISSING = object()
 _MOST_SHOWN = 80
@@ -32,6 +34,7 @@ class Answer(NamedTuple):
 
     status: int
     body: bytes
+    content_type: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ USUAL_TOLERANCE = Tolerance()
 class Difference:
     """One place where two answers differ. `old` and `new` quote the answers, and so may hold a caller's data."""
 
-    path: str  # STATUS, BODY for a body that is not JSON, or a place in the JSON such as $.scores[2]
+    path: str  # STATUS, CONTENT_TYPE, BODY for a body that is not JSON, or a place in the JSON such as $.scores[2]
     old: str
     new: str
     container: str | None = None  # the path of the list or object, if the difference is in which members it has
@@ -71,9 +74,23 @@ def differences(
     """
     if old.status != new.status:
         return [Difference(STATUS, str(old.status), str(new.status))]
-    if old.body == new.body:
+    # No client can rely on a type that is not sent, and TorchServe sends none unless the handler sets one.
+    if old.content_type and _meaning(old.content_type) != _meaning(new.content_type):
+        found = Difference(CONTENT_TYPE, old.content_type[:_MOST_SHOWN], new.content_type[:_MOST_SHOWN] or "(missing)")
+        return [found, *_in_bodies(old.body, new.body, tolerance, most)][:most]
+    return _in_bodies(old.body, new.body, tolerance, most)
+
+
+def _meaning(content_type: str) -> tuple[str, str]:
+    """Of the parameters only the charset counts, since another may be drawn at random, as a boundary is."""
+    parsed = parse_media_type(content_type)
+    return parsed.name, parsed.codec or parsed.charset
+
+
+def _in_bodies(old: bytes, new: bytes, tolerance: Tolerance, most: int | None) -> list[Difference]:
+    if old == new:
         return []
-    before, after = _without_stamps(old.body), _without_stamps(new.body)
+    before, after = _without_stamps(old), _without_stamps(new)
     if before == after:
         return []
     try:

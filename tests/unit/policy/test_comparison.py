@@ -50,3 +50,27 @@ def test_only_what_was_compared_is_called_the_same(old, new, verdict, paths):
     found = judged(old, new)
     assert (found.verdict, [each.path for each in found.differences] or found.varying) == (verdict, paths)
     assert bool(found.reason) == (verdict == "unknown")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ("application/json", "Application/JSON; charset=UTF8", "same"),
+        ("multipart/mixed; boundary=a", "multipart/mixed; boundary=b", "same"),
+        ("", "application/json", "same"),
+        ("application/json", "", "differs"),
+        ("application/json", "text/plain", "differs"),
+        ("text/plain", "text/plain; charset=latin-1", "differs"),
+        ("text/plain", "text/plain|text/html", "differs"),
+        ("text/plain|text/html", "text/html", "varies"),
+    ],
+)
+def test_the_new_side_must_keep_the_media_type_that_the_old_one_sends(old, new, verdict):
+    olds, news = ([Answer(200, b"[1]", each) for each in side.split("|")] for side in (old, new))
+    assert judge(olds, news, Tolerance()).verdict == verdict
+
+
+def test_an_answer_that_varies_is_no_excuse_for_another_media_type():
+    olds = [Answer(200, body, "image/png") for body in (b"one", b"two")]
+    found = judge(olds, [Answer(200, b"three", "image/jpeg")], Tolerance())
+    assert list(map(str, found.differences)) == ["content-type: image/png -> image/jpeg"]
