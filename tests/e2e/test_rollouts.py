@@ -1,4 +1,8 @@
-"""Canaries, shadows and rollbacks on a running server, under load."""
+"""Canaries, shadows and rollbacks on a running server, under load.
+
+A verdict is statistical, so the versions here differ by far more than chance can undo. Equal versions, and outcomes
+that depend on time, are in tests/unit/engine/test_rollouts.py and tests/unit/policy/test_rollout.py.
+"""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -46,14 +50,15 @@ def rollback_incident(server, status):
 
 
 def test_a_good_version_is_promoted_in_steps_and_can_be_rolled_back_once(server):
-    versions(server, "good", old={"workers": 2})
-    with Load(server, "good", bodies=({}, {}, {"mistake": True})) as load:
+    versions(server, "good", old={"workers": 2, "serve": 'if body: raise PredictionException("Too long.", 400)'})
+    with Load(server, "good", bodies=({}, {"long": True}, {"mistake": True})) as load:
         done = run(server.root, "rollout", "good/2.0", "--canary", "10%", "--step-seconds", 0, "--step-requests", 20)
         assert done.returncode == 0, done.stdout + done.stderr
         assert serving(server, "good") == "2.0"
         back = run(server.root, "rollback", "good")
     assert "Version 2.0 is the default." in done.stdout
-    assert all(f"Rollout of good: Version 2.0 gets {share} % " in server.console for share in (10, 25, 50))
+    steps = [f"Rollout of good: Version 2.0 gets {share} % " for share in (10, 25, 50)]
+    wait_for(lambda: all(step in server.console for step in steps), "the log of each step")
     assert set(load.replies) == {(version, status) for version in ("1.0", "2.0") for status in (200, 400)}
     new = server.describe("good/2.0")
     assert (new["minWorkers"], new["rollout"]["state"], new["rollout"]["new"]["errors"]) == (2, "promoted", 0)
@@ -91,14 +96,14 @@ def test_a_crashing_version_loses_only_the_requests_that_it_began(server):
 @pytest.mark.parametrize(
     ("name", "serve", "rule", "finding"),
     [
-        ("slow", "time.sleep(0.1)", "rollout_latency", "It is slower"),
-        ("leaking", 'kept.append(b"x" * (1 << 20))', "rollout_memory", "Its memory keeps growing"),
+        ("slow", "time.sleep(0.25)", "rollout_latency", "It is slower"),
+        ("leaking", 'kept.append(b"x" * (2 << 20))', "rollout_memory", "Its memory keeps growing"),
     ],
 )
 def test_a_slow_or_leaking_version_is_rolled_back_and_loses_no_request(server, name, serve, rule, finding):
-    versions(server, name, old={"serve": "time.sleep(0.005)"}, serve=serve)
+    versions(server, name, serve=serve)
     with Load(server, name) as load, stoker.Client(server.management.url) as client:
-        status = client.rollout(f"{name}/2.0", canary=25, step_seconds=1)
+        status = client.rollout(f"{name}/2.0", canary=25, step_seconds=600)
     assert set(load.replies) == {("1.0", 200), ("2.0", 200)}
     assert (status.succeeded, finding in status.message) == (False, True)
     assert rollback_incident(server, outcome(server, name))["rule"] == rule
@@ -116,21 +121,6 @@ def test_a_version_whose_clients_give_up_on_it_is_rolled_back_before_its_own_tim
             gate.touch()
     assert rollback_incident(server, status)["rule"] == "rollout_errors"
     assert "Its clients gave up waiting" in status["message"]
-
-
-def test_a_version_is_not_promoted_while_it_hangs_on_a_request(server):
-    gate = server.root / "hang-gate"
-    serve = f'while body.get("hang") and not os.path.exists({str(gate)!r}): time.sleep(0.01)'
-    versions(server, "hangs", serve=serve, workers=2)
-    start(server, "hangs/2.0", canary=50, step_seconds=5, step_requests=20)
-    with ThreadPoolExecutor(1) as pool, Load(server, "hangs"):
-        hung = pool.submit(server.predict, "hangs/2.0", json={"hang": True})
-        try:
-            wait_for(lambda: reach(server, "hangs", "running")["progress"] == 1, "the step to have all that it needs")
-            wait_for(lambda: "has worked on a request" in reach(server, "hangs", "running")["message"], "the reason")
-        finally:
-            gate.touch()
-        assert (hung.result().ok, outcome(server, "hangs")["state"]) == (True, "promoted")
 
 
 @pytest.mark.parametrize("way", [{"canary": 50}, {"shadow": True}])
@@ -154,15 +144,6 @@ def test_a_stream_that_is_cut_counts_as_a_failure(server):
     assert rollback_incident(server, status)["rule"] == "rollout_errors"
 
 
-def test_an_equal_version_that_waits_for_its_batches_is_promoted(server):
-    batching = {"batchSize": 8, "maxBatchDelay": 20}
-    versions(server, "batched", old=batching, **batching)
-    with Load(server, "batched", clients=8) as load:
-        start(server, "batched/2.0", canary=10, **QUICK)
-        assert outcome(server, "batched")["state"] == "promoted"
-    assert {status for _, status in load.replies} == {200}
-
-
 def test_a_version_that_cannot_load_is_rolled_back_and_can_be_tried_again(server):
     mended = server.root / "mended"
     versions(server, "unloadable", load=f"if not os.path.exists({str(mended)!r}): import a_missing_package", workers=0)
@@ -179,7 +160,7 @@ def test_a_version_that_cannot_load_is_rolled_back_and_can_be_tried_again(server
 def test_waiting_requests_go_back_to_the_old_version_when_a_rollout_is_cancelled(server):
     gate = server.root / "gate"
     versions(server, "stuck", serve=f"while not os.path.exists({str(gate)!r}): time.sleep(0.01)")
-    start(server, "stuck/2.0", canary=99.99)
+    start(server, "stuck/2.0", canary=99.9999999)
     reach(server, "stuck", "running")
     with ThreadPoolExecutor(6) as pool:
         replies = [pool.submit(serving, server, "stuck") for _ in range(6)]
@@ -229,7 +210,7 @@ def test_without_traffic_it_waits_and_an_operator_can_end_it(server):
 
     start(server, "quiet/2.0", canary=50, step_seconds=600)
     with Load(server, "quiet") as load:
-        wait_for(lambda: load.replies["2.0", 200], "the canary")
+        wait_for(lambda: load.replies["1.0", 200] and load.replies["2.0", 200], "both versions")
         assert server.management.delete("/models/quiet/2.0").ok
     assert set(load.replies) == {("1.0", 200), ("2.0", 200)}
     assert outcome(server, "quiet")["message"] == "Version 2.0 was unregistered."
@@ -268,6 +249,7 @@ def test_what_makes_no_sense_is_refused(server):
     [
         ("same", 'answer["scores"][0] += 1e-6', 0, "None of the "),
         ("other", 'answer["scores"][1] = 0.5', 1, "$.scores[*] differs in "),
+        ("retyped", 'context.set_response_content_type(0, "text/html")', 1, "application/json -> text/html"),
         ("huge", 'kept.append(0); answer = "x" * 4_300_000 if len(kept) == 5 else answer', 1, "-> over 4 MB"),
         ("broken", "raise ValueError", 1, "was rolled back"),
     ],

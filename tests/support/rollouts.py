@@ -21,7 +21,7 @@ def handle(batch, context):
     if body.get("mistake"):
         raise PredictionException("Send a text.", 400)
     answer = {{"label": "cat", "scores": [0.25, 0.75]}}
-    time.sleep(0.002)
+    time.sleep({seconds})
     {serve}
     return [answer] * len(batch)
 """
@@ -31,7 +31,9 @@ QUICK = {"step_seconds": 0, "step_requests": 20}
 def add_version(server, name, version, serve="pass", load="pass", **config):
     """`serve` and `load` are a line of Python each. Gives the archive's name in the store."""
     file = f"{name}.mar" if version == "1.0" else f"{name}_{version}.mar"
-    return server.add(name, HANDLER.format(serve=serve, load=load), config or None, version=version, file=file)
+    # The first version is far slower, so that no delay on a busy machine makes a later one seem slow.
+    source = HANDLER.format(serve=serve, load=load, seconds=0.015 if version == "1.0" else 0)
+    return server.add(name, source, config or None, version=version, file=file)
 
 
 def register_version(server, name, version, workers=1, **options):

@@ -32,14 +32,14 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
             done.set_exception(error)
         return done
 
-    def settle(self):
+    def settle(self, turns=40):
         """Runs all that follows at this instant."""
 
-        async def turns():
-            for _ in range(40):
+        async def spin():
+            for _ in range(turns):
                 await asyncio.sleep(0)
 
-        self.run_until_complete(turns())
+        self.run_until_complete(spin())
 
 
 class PlayedProcess:
@@ -69,16 +69,16 @@ class PlayedProcess:
             if number > self.slots[page.RECALLED]:
                 self.running = number, calls
                 return calls
-            self._write(frames.skipped_frame(number))
+            self.write(frames.skipped_frame(number))
         return []
 
     def stream(self):
         number, calls = self.running
-        self._write(frames.results_frame(number, 0.0, False, self._results(calls, more=True)))
+        self.write(frames.results_frame(number, 0.0, False, self._results(calls, more=True)))
 
     def answer(self, seconds):
         (number, calls), self.running = self.running, None
-        self._write(frames.results_frame(number, seconds, True, self._results(calls, more=False)))
+        self.write(frames.results_frame(number, seconds, True, self._results(calls, more=False)))
 
     def fail(self):
         (number, _), self.running = self.running, None
@@ -106,7 +106,7 @@ class PlayedProcess:
         """Each piece says which call and which version it is for."""
         return [(index, more, 200, b"", f"{call[0]}@{self.spec.version}".encode()) for index, call in enumerate(calls)]
 
-    def _write(self, frame):
+    def write(self, frame):
         self.on_frame(*frames.FrameReader().feed(frame)[0])
 
 

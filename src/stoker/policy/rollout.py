@@ -76,11 +76,14 @@ def may_send(new: Counts, in_flight: int) -> bool:
     return in_flight < max(1, MOST_FAILURES - new.failed)
 
 
-def judge_silence(new: Counts, old: Times, waited: float) -> Verdict | None:
-    """For a version that hangs from its first request. Twenty timeouts in a row could take most of an hour."""
-    if new.answered or not old.count or waited < max(_LONGEST_SILENCE, _TIMES_THE_SLOWEST * old.quantile(1)):
+def judge_silence(new: Counts, old_slowest: float, waited: float) -> Verdict | None:
+    """For a version that hangs from its first request. Twenty timeouts in a row could take most of an hour.
+
+    Both times are of whole requests, since one may take many batches. `old_slowest` is zero until one is answered.
+    """
+    if new.answered or not old_slowest or waited < max(_LONGEST_SILENCE, _TIMES_THE_SLOWEST * old_slowest):
         return None
-    finding = f"It answered no request in {waited:.0f} s. The old version's slowest took {_time(old.quantile(1))}."
+    finding = f"It answered no request in {waited:.0f} s. The old version's slowest took {_time(old_slowest)}."
     return Verdict(Action.ROLL_BACK, "latency", finding)
 
 

@@ -10,7 +10,7 @@ import pytest
 from stoker.domain.rollout import Plan
 from stoker.policy.memory import MB
 from stoker.policy.rollout import Action, judge, judge_failures, judge_silence, may_send, next_share
-from stoker.policy.rollout_figures import Counts, MemoryTrace, Step, Times, total
+from stoker.policy.rollout_figures import Counts, MemoryTrace, Step, total
 
 RATE = 20  # requests a second
 LOOK_EVERY = 25  # requests
@@ -156,13 +156,10 @@ def test_the_share_rises_to_half():
 
 
 def test_a_version_that_answers_nothing_is_out_long_before_its_timeouts():
-    old = Times()
-    old.add(0.05)
-    assert not judge_silence(Counts(), old, 29)
-    assert judge_silence(Counts(), old, 31).action is Action.ROLL_BACK
-    assert not judge_silence(Counts(answered=1), old, 31)
-    old.add(10)
-    assert not judge_silence(Counts(), old, 31)
+    assert not judge_silence(Counts(), 0.05, 29)
+    assert judge_silence(Counts(), 0.05, 31).action is Action.ROLL_BACK
+    assert not judge_silence(Counts(answered=1), 0.05, 31)
+    assert not judge_silence(Counts(), 10, 31)
 
 
 def test_a_memory_trace_stays_small_however_long_a_rollout_lasts():

@@ -10,6 +10,7 @@ from stoker.engine.clock import Clock
 from stoker.engine.model.dispatcher import Dispatcher
 from stoker.engine.workers.pool import Pool
 from stoker.engine.workers.state import State
+from stoker.engine.workers.worker import Worker
 from stoker.policy.scaling import PRESSED_FOR, Demand, allowed_delay, follow_demand
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Autoscaler:
 
     def _follow_demand(self, tuning: Tuning) -> None:
         pool, now, samples = self._pool, self._clock(), self._samples
-        busy = sum(bool(worker.batches) for worker in pool.workers)
+        busy = sum(map(_serves_clients, pool.workers))
         samples.append(Demand(now, busy, self._dispatcher.delay > allowed_delay(tuning)))
         while len(samples) > 1 and now - samples[1].at > max(tuning.autoscale_down_seconds, PRESSED_FOR):
             samples.popleft()
@@ -77,3 +78,7 @@ class Autoscaler:
         if now - self._used_at >= seconds:
             log.info("Unloading %s after %g s without a request; the next one loads it again", self._spec, seconds)
             self._pool.sleep()
+
+
+def _serves_clients(worker: Worker) -> bool:
+    return any(not job.call.is_copy for batch in worker.batches.values() for job in batch.jobs)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain, takewhile
 
 from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.spec import Tuning
@@ -47,7 +48,10 @@ class Dispatcher:
 
     @property
     def pending(self) -> int:
-        return sum(job.is_wanted for job in self._queued()) + sum(worker.calls_ahead for worker in self._workers)
+        """The clients' calls that wait. A shadow's copies are no demand, here and in `delay`."""
+        ahead = (batch for worker in self._workers if worker.calls_ahead for batch in [*worker.batches.values()][1:])
+        jobs = chain(self._queued(), *(batch.jobs for batch in ahead))
+        return sum(job.is_wanted and not job.call.is_copy for job in jobs)
 
     @property
     def is_empty(self) -> bool:
@@ -56,7 +60,7 @@ class Dispatcher:
     @property
     def delay(self) -> float:
         """How long the oldest call has waited."""
-        return self._clock() - self._waiting[0].queued_at if self._waiting else 0.0
+        return next((self._clock() - job.queued_at for job in self._waiting if not job.call.is_copy), 0.0)
 
     def holds(self, worker: Worker) -> bool:
         """Whether calls yet to come need this very worker."""
@@ -70,10 +74,12 @@ class Dispatcher:
             if is_roomy and (worker := self._freest()):
                 return worker.run([job])
         if self._is_full(job):
-            self._drop(lambda job: not job.is_wanted, None)
-            if self._is_full(job):
-                raise CallFailed(Failure.NO_TICKET if self._tuning.use_job_ticket else Failure.QUEUE_FULL, self._model)
-        self._waiting.append(job)
+            self._make_room(job)
+        if self._waiting and self._waiting[-1].call.is_copy and not job.call.is_copy:
+            copies = takewhile(lambda job: job.call.is_copy, reversed(self._waiting))
+            self._waiting.insert(-len(list(copies)), job)
+        else:
+            self._waiting.append(job)
         self._bytes += job.size
         if self._batch_size == 1:
             self.pump()
@@ -129,8 +135,20 @@ class Dispatcher:
             if jobs:
                 worker.run(jobs)
 
-    def _is_full(self, job: Job) -> bool:
-        waiting = len(self._waiting) + len(self._alone)
+    def _make_room(self, job: Job) -> None:
+        """Raises CallFailed if there is none. A client's call is never refused because of a shadow's copies."""
+        refusal = Failure.NO_TICKET if self._tuning.use_job_ticket else Failure.QUEUE_FULL
+        self._drop(lambda job: not job.is_wanted, None)
+        copies = 0
+        if not job.call.is_copy:
+            self._drop(lambda job: job.call.is_copy, CallFailed(refusal, self._model))
+            batches = (batch for worker in self._workers for batch in worker.batches.values())
+            copies = sum(each.call.is_copy for batch in batches for each in batch.jobs)
+        if self._is_full(job, copies):
+            raise CallFailed(refusal, self._model)
+
+    def _is_full(self, job: Job, extra_room: int = 0) -> bool:
+        waiting = len(self._waiting) + len(self._alone) - extra_room
         if self._bytes and self._bytes + job.size > self._most_bytes:
             return True
         for worker in self._workers:
@@ -139,7 +157,7 @@ class Dispatcher:
             elif worker.room:
                 waiting -= self._batch_size  # those that an idle worker is about to take do not count
         if self._tuning.use_job_ticket and self._tuning.async_communication:
-            return not self._freest()
+            return len(self._waiting) >= extra_room and not self._freest()
         return waiting >= (0 if self._tuning.use_job_ticket else self._tuning.job_queue_size)
 
     def _freest(self) -> Worker | None:

@@ -1,7 +1,7 @@
 """Turns a failed batch or a lost worker into an incident, and answers or requeues every call that it held."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -42,9 +42,10 @@ class FailureHandler:
         recorder: Recorder,
         governor: Governor,
         clock: Clock,
+        on_retry: Callable[[list[Job]], None],
     ) -> None:
         self._model, self._tuning, self._pool, self._dispatcher = model, tuning, pool, dispatcher
-        self._recorder, self._governor, self._clock = recorder, governor, clock
+        self._recorder, self._governor, self._clock, self._on_retry = recorder, governor, clock, on_retry
         self._cuda_ooms: WeakKeyDictionary[Worker, list[int]] = WeakKeyDictionary()
         self._runs: dict[Worker, FailingRun] = {}
         self._judge = FailingJudge()
@@ -198,6 +199,8 @@ class FailureHandler:
                 again.append(job)
             else:
                 job.fail(failed)
+        if again:
+            self._on_retry(again)
         self._dispatcher.take_back(again, alone=True)
 
     def _may_run_again(self, job: Job, failure: Failure, batch_size: int) -> bool:

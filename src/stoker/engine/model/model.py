@@ -56,6 +56,8 @@ class Model:
         self.files, self.tuning = files, tuning
         self.is_leaving = False  # unregistered, or the server is stopping
         self.on_batch: Callable[[Batch, float], None] | None = None  # a rollout's; it is given the handler's seconds
+        self.on_retry: Callable[[list[Job]], None] | None = None  # likewise, for the calls of a failed batch
+        self.bodies_of_copies = services.bodies.sibling()  # so that a shadow's cannot crowd out those of clients
         self._name = name = files.spec.name
         self._version = files.spec.version
         self._services, self._observer, self._clock = services, services.observer, services.clock
@@ -73,11 +75,13 @@ class Model:
             self._dispatcher: Dispatcher = SequenceDispatcher(services.policies.sequence_headers, *parts)
         else:
             self._dispatcher = Dispatcher(*parts)
-        self._failures = FailureHandler(name, tuning, self.pool, self._dispatcher, recorder, governor, services.clock)
+        self._failures = FailureHandler(
+            name, tuning, self.pool, self._dispatcher, recorder, governor, services.clock, self._retrying
+        )
         self._recycler = Recycler(tuning, self.pool, governor, recorder, services.clock)
         self._gpu_recycler = GpuRecycler(self.pool, recorder, services.clock) if gpus.allowed else None
         self._autoscaler: Autoscaler | None = None
-        self._stages = StageTotals()
+        self.stages = StageTotals()
         self._had_openai_calls = False
         self._cold_waits = ColdWaits(services.clock) if evictor else None
 
@@ -100,7 +104,8 @@ class Model:
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
         call.served_by = self._version
-        job = Job(call, self._new_future(), self._observer, self._clock, self._services.bodies)
+        bodies = self.bodies_of_copies if call.is_copy else self._services.bodies
+        job = Job(call, self._new_future(), self._observer, self._clock, bodies)
         if self.tuning.client_timeout:
             job.expires_at = job.queued_at + self.tuning.client_timeout / 1000
         if self.pool.is_asleep:
@@ -122,9 +127,9 @@ class Model:
             job.fail(refusal.with_traceback(None))  # through this frame, it would keep the body in a cycle
         return job.answer
 
-    def has_sequence_of(self, call: Call) -> bool:
+    def has_sequence_of(self, call: Call, or_lost: bool) -> bool:
         """Whether the call goes on with a sequence that began here."""
-        return isinstance(self._dispatcher, SequenceDispatcher) and self._dispatcher.has_sequence_of(call)
+        return isinstance(self._dispatcher, SequenceDispatcher) and self._dispatcher.has_sequence_of(call, or_lost)
 
     def scale(self, least: int, most: int) -> None:
         self.tuning = replace(self.tuning, min_workers=least, max_workers=most)
@@ -162,7 +167,7 @@ class Model:
             on_demand=self._cold_waits.figures(self.pool.admitter.cold_loads, self.pool.evictions)
             if self._cold_waits
             else None,
-            stages=self._stages.read(),
+            stages=self.stages.read(),
             warm_start_note=self._launcher.warm_start_note,
             batching_note=self._dispatcher.learner.summary() if self._dispatcher.learner else "",
         )
@@ -175,6 +180,10 @@ class Model:
         """Such a handler would take a call to one of OpenAI's routes for a prediction."""
         return self.spec.schema is None and self.pool.is_serving
 
+    def _retrying(self, jobs: list[Job]) -> None:
+        if self.on_retry:
+            self.on_retry(jobs)
+
     def _patience(self) -> float:
         # On demand, a call waits for as long as its model's turn and load take.
         if self._cold_waits or any(worker.takes_calls or worker.batches for worker in self.pool.workers):
@@ -184,7 +193,7 @@ class Model:
     # What the workers report
 
     def batch_served(self, worker: Worker, batch: Batch, seconds: float) -> None:
-        request_ids, unfinished, stages, now = [], [], self._stages, self._clock()
+        request_ids, unfinished, stages, now = [], [], self.stages, self._clock()
         for job in batch.jobs:
             request_ids.append(job.call.id)
             if job.is_over:
@@ -197,7 +206,9 @@ class Model:
                 job.end()
         if self.on_batch:
             self.on_batch(batch, seconds)
-        self._observer.batch_served(self._name, request_ids, seconds, now - batch.sent_at)
+            request_ids = [job.call.id for job in batch.jobs if not job.call.is_copy]
+        if request_ids:
+            self._observer.batch_served(self._name, request_ids, seconds, now - batch.sent_at)
         self._recycler.after_batch(worker, seconds)
         if self._gpu_recycler:
             self._gpu_recycler.after_batch(worker)
@@ -248,7 +259,7 @@ class Model:
         return not self.is_leaving and self._dispatcher.holds(worker)
 
     def pool_changed(self) -> None:
-        self._stages.follow(self.pool.workers)
+        self.stages.follow(self.pool.workers)
         if self._autoscaler:
             self._autoscaler.pool_changed()
         if self._cold_waits and (self.pool.is_serving or self.pool.refusal):

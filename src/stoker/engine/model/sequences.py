@@ -42,10 +42,10 @@ class SequenceDispatcher(Dispatcher):
         self._close_expired()
         return any(sequence.worker is worker for sequence in self._open.values())
 
-    def has_sequence_of(self, call: Call) -> bool:
+    def has_sequence_of(self, call: Call, or_lost: bool) -> bool:
         self._close_expired()
         id = _header(call, self._headers.id)
-        return id in self._open or (hash(id) in self._lost and not _starts(call, self._headers))
+        return id in self._open or (or_lost and hash(id) in self._lost and not _starts(call, self._headers))
 
     def submit(self, job: Job) -> None:
         self._close_expired()

@@ -20,6 +20,7 @@ class StageTotals:
         self._settled = [0] * len(_SLOTS)  # what ended workers had summed, less all workers' warm-up
         self._workers: set[Worker] = set()
         self._transfer_seconds = 0.0
+        self._paused: tuple[StageSeconds, float, list[int]] | None = None
 
     def follow(self, workers: Iterable[Worker]) -> None:
         """Call it whenever the pool has changed, and before a new worker is given a request."""
@@ -31,14 +32,28 @@ class StageTotals:
             self._workers.remove(worker)
             self._settled = [total + own for total, own in zip(self._settled, _sums(worker), strict=True)]
 
+    def pause(self) -> None:
+        """For a shadow, since a worker cannot tell its copies from the calls of clients."""
+        self._paused = self.read(), self.total_seconds, self._microseconds()
+
+    def resume(self) -> None:
+        if self._paused:
+            (then, self.total_seconds, before), self._paused = self._paused, None
+            self.requests, self.queue_seconds = then.requests, then.queue
+            parts = zip(self._settled, before, self._microseconds(), strict=True)
+            self._settled = [total + earlier - now for total, earlier, now in parts]
+
     def read(self) -> StageSeconds:
-        decode, handler, encode = (
-            sum(each) / 1e6 for each in zip(self._settled, *map(_sums, self._workers), strict=True)
-        )
+        if self._paused:
+            return self._paused[0]
+        decode, handler, encode = (each / 1e6 for each in self._microseconds())
         # A worker counts a batch just before the front does, and a counter must never fall.
         rest = self.total_seconds - self.queue_seconds - decode - handler - encode
         self._transfer_seconds = max(self._transfer_seconds, rest)
         return StageSeconds(self.requests, self.queue_seconds, decode, handler, encode, self._transfer_seconds)
+
+    def _microseconds(self) -> list[int]:
+        return [sum(each) for each in zip(self._settled, *map(_sums, self._workers), strict=True)]
 
 
 def _sums(worker: Worker) -> list[int]:

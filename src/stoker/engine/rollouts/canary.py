@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ def is_awake(model: Model) -> bool:
     if model.pool.is_asleep:
         model.pool.wake(model.tuning.min_workers)
     return model.pool.is_serving
+
+
+def _home_of(call: Call, models: Sequence[Model]) -> Model | None:
+    """The version of the call's sequence. One that a version has lost may have been started again on another."""
+    return next((model for or_lost in (False, True) for model in models if model.has_sequence_of(call, or_lost)), None)
 
 
 @dataclass
@@ -40,9 +46,8 @@ class Canary:
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
         old, new = self._old, self._new
-        for side in (old, new):
-            if side.model.has_sequence_of(call):
-                return side.submit(call)
+        if home := _home_of(call, (old.model, new.model)):
+            return (old if home is old.model else new).submit(call)
         is_drawn = random.random() * 100 < self.percent
         if not (is_drawn and may_send(new.total, len(new.in_flight)) and is_awake(new.model)):
             return old.submit(call)
@@ -100,5 +105,5 @@ class SequenceKeeper:
         self._usual, self._reached = usual, reached
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
-        home = next((model for model in (*self._reached, *self.others) if model.has_sequence_of(call)), None)
+        home = _home_of(call, (*self._reached, *self.others))
         return (home if home and home not in self._reached else self._usual).submit(call)

@@ -30,7 +30,7 @@ class _Collector:
     def __init__(self) -> None:
         self.answer: asyncio.Future[Answer | None] = asyncio.get_running_loop().create_future()
         self._pieces: list[bytes] = []
-        self._size = 0
+        self._size, self._content_type = 0, ""
 
     @property
     def is_full(self) -> bool:
@@ -43,6 +43,10 @@ class _Collector:
     def size_text(self) -> str:
         return f"over {_LONGEST_ANSWER // MB} MB" if self.is_full else f"{self._size:,} bytes"
 
+    def begin(self, reply: Reply) -> None:
+        self._content_type = reply.content_type
+        self.add(reply.body)
+
     def add(self, piece: bytes) -> None:
         self._size += len(piece)
         if not self.is_full:
@@ -52,7 +56,7 @@ class _Collector:
         if not self.answer.done():
             # The text of an error may hold an id or a time, so only its status is compared.
             body = b"".join(self._pieces) if status and status < 400 else b""
-            self.answer.set_result(None if status is None or self.is_full else Answer(status, body))
+            self.answer.set_result(None if status is None or self.is_full else Answer(status, body, self._content_type))
 
 
 class Shadow:
@@ -65,6 +69,7 @@ class Shadow:
         self._places: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._pairs: set[asyncio.Task[None]] = set()
+        new.model.stages.pause()
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
         if not self._has_room_for(call) or self._new.turns_down_for_size(call):
@@ -72,7 +77,7 @@ class Shadow:
             return self._old.submit(call)
         copy = replace(call, version=self._new.model.spec.version, headers=list(call.headers), is_copy=True)
         theirs = _Collector()
-        answer = self._old.submit(call, theirs.add, theirs.end)
+        answer = self._old.submit(call, theirs)
         pair = self._services.tasks.start(self._compare(copy, theirs))
         self._pairs.add(pair)
         pair.add_done_callback(self._pairs.discard)
@@ -91,13 +96,13 @@ class Shadow:
 
     def _has_room_for(self, call: Call) -> bool:
         model, size = self._new.model, sum(len(content) for _, _, content in call.inputs)
-        if size > SMALL_BODY and 0 < self._services.bodies.held > _MOST_HELD - 2 * size:
+        if size > SMALL_BODY and 0 < self._services.bodies.held + model.bodies_of_copies.held > _MOST_HELD - 2 * size:
             return False
         return len(self._pairs) < _MOST_PAIRS and may_send(self._new.total, len(self._pairs)) and is_awake(model)
 
     async def _compare(self, copy: Call, theirs: _Collector) -> None:
         ours = _Collector()
-        answer = self._new.submit(copy, ours.add, ours.end)
+        answer = self._new.submit(copy, ours)
         try:
             with contextlib.suppress(StokerError):
                 await read_start(await answer, lambda _: ours.is_full or theirs.is_given_up)

@@ -4,10 +4,12 @@ import asyncio
 import functools
 import math
 from collections.abc import AsyncIterator, Callable
+from typing import Protocol
 
 from stoker.domain.call import Call, Pieces, Reply
 from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.incident import Incident
+from stoker.engine.calls.job import Job
 from stoker.engine.clock import Clock
 from stoker.engine.model.model import Model
 from stoker.engine.workers.worker import Batch
@@ -27,8 +29,14 @@ _NOT_COUNTED = (
 _WARM_UP_BATCHES = 3  # of each worker, which are not timed
 _TOGETHER = 0.001  # seconds
 
-# Is given the status, which is 500 for a failure of any kind, or None for a call that does not count.
-OnEnd = Callable[[int | None], None]
+
+class Listener(Protocol):
+    """Follows the answer to one call."""
+
+    def begin(self, reply: Reply) -> None: ...
+    def add(self, piece: bytes) -> None: ...
+    def end(self, status: int | None) -> None:
+        """The status is 500 for a failure of any kind, and None for a call that does not count."""
 
 
 class Side:
@@ -45,20 +53,21 @@ class Side:
         self.overdue_after = math.inf  # a client that leaves after so many seconds of the handler's has been failed
         self.extra_delay = 0.0  # how much longer than the other version it waits for a batch to fill
         self.on_failure: Callable[[], None] = lambda: None
+        self.slowest = 0.0  # the longest that a call has taken to be answered whole
         self._clock = clock
+        self._retried: dict[str, tuple[set[str], CallFailed | None]] = {}  # the rest of its batch, and their failure
         self._group_began, self._group_size = 0.0, 0
         self._served = 0  # also the calls that name this version, since those take memory too
-        model.on_batch = self._batch_served
+        model.on_batch, model.on_retry = self._batch_served, self._retrying
 
     def close(self) -> None:
-        self.model.on_batch = None
+        self.model.on_batch = self.model.on_retry = None
+        self.model.stages.resume()
 
-    def submit(
-        self, call: Call, on_piece: Callable[[bytes], None] | None = None, on_end: OnEnd | None = None
-    ) -> asyncio.Future[Reply]:
+    def submit(self, call: Call, listener: Listener | None = None) -> asyncio.Future[Reply]:
         self.in_flight[call.id] = self._clock()
         answer = self.model.submit(call)
-        answer.add_done_callback(functools.partial(self._answered, call.id, on_piece, on_end))
+        answer.add_done_callback(functools.partial(self._answered, call.id, listener))
         return answer
 
     def turns_down_for_size(self, call: Call) -> bool:
@@ -76,6 +85,26 @@ class Side:
         batches = (batch for worker in self.model.pool.workers for batch in worker.batches.values())
         return max((self._clock() - batch.sent_at for batch in batches), default=0.0)
 
+    def longest_wait(self) -> float:
+        """Of the calls that have not ended."""
+        now = self._clock()
+        return now - next(iter(self.in_flight.values()), now)
+
+    def _retrying(self, jobs: list[Job]) -> None:
+        if all(job.call.id in self.in_flight for job in jobs):
+            ids = {job.call.id for job in jobs}
+            for job in jobs:
+                self._retried.setdefault(job.call.id, (ids, job.last_failure))
+
+    def _hidden_failure(self, id: str, is_answered: bool) -> CallFailed | None:
+        """A batch's failure counts once, with its last call, if every call was answered when it ran again."""
+        ids, failure = self._retried.pop(id, (set(), None))
+        if not is_answered:
+            ids.clear()  # this call may have been the cause
+        is_last = ids == {id}
+        ids.discard(id)
+        return failure if is_last else None
+
     def _is_overdue(self, id: str) -> bool:
         """Whether the handler has had the call for too long, or the call waits behind such ones on every worker."""
         since = self._clock() - self.overdue_after
@@ -91,26 +120,27 @@ class Side:
         if own and batch.number > _WARM_UP_BATCHES:
             self.counts.add_batch(seconds, len(batch.jobs), min(self.extra_delay, own.sent_at - own.queued_at))
 
-    def _answered(
-        self, id: str, on_piece: Callable[[bytes], None] | None, on_end: OnEnd | None, answer: asyncio.Future[Reply]
-    ) -> None:
+    def _answered(self, id: str, listener: Listener | None, answer: asyncio.Future[Reply]) -> None:
         def end(outcome: int | BaseException | None) -> None:
-            self.in_flight.pop(id, None)
+            now, is_answered = self._clock(), isinstance(outcome, int) and outcome < 400
+            sent_at = self.in_flight.pop(id, now)
+            if is_answered:
+                self.slowest = max(self.slowest, now - sent_at)
             if outcome is None and self._is_overdue(id):
                 self._count_failure(False, "Its clients gave up waiting for the handler.")
-            status = self._count(outcome)
-            if on_end:
-                on_end(status)
+            status = self._count(self._hidden_failure(id, is_answered) or outcome)
+            if listener:
+                listener.end(outcome if isinstance(outcome, int) else status)
 
         if answer.cancelled():
             return end(None)
         if error := answer.exception():
             return end(error)
         reply = answer.result()
-        if on_piece:
-            on_piece(reply.body)
+        if listener:
+            listener.begin(reply)
         if reply.rest:
-            reply.rest = _WatchedStream(reply.rest, reply.status, on_piece, end)
+            reply.rest = _WatchedStream(reply.rest, reply.status, listener.add if listener else None, end)
         else:
             end(reply.status)
 
