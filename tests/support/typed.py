@@ -64,6 +64,19 @@ def module_of(source):
     return module
 
 
+def task_handler(task, file):
+    """Stoker's own handler for a model file."""
+    return Handler(f"""
+        import types
+        from stoker.tasks.{task.lower()} import {task}
+        class Loaded({task}):
+            def load(self):
+                folder = {{"model_dir": {str(file.parent)!r}, "gpu_id": None}}
+                manifest = {{"model": {{"serializedFile": {file.name!r}}}}}
+                super().load(types.SimpleNamespace(system_properties=folder, manifest=manifest, model_yaml_config={{}}))
+    """)
+
+
 def request(content=b"", media_type="", headers=(), **named):
     """A call with a whole body."""
     named = [(name.replace("_", "-").encode(), value.encode()) for name, value in named.items()]

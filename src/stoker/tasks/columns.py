@@ -3,22 +3,35 @@
 The types matter most for categories. An encoder that learnt 1 takes "1" for an unknown category, and may not say so.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import AllowInfNan, StrictBool, StrictFloat, StrictInt, StrictStr
+from pydantic import AllowInfNan, BeforeValidator, StrictBool, StrictFloat, StrictInt, StrictStr
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from stoker.worker.apis.typed.entry import Unservable
+
+_FINITE = Annotated[StrictFloat, AllowInfNan(False)]
+
 # In each of them, null is a missing value. The model says whether it can take one.
-NUMBER = Annotated[StrictFloat, AllowInfNan(False)] | None
+# A number may be true or false, as in the columns that `pandas.get_dummies` makes.
+NUMBER = Annotated[_FINITE, BeforeValidator(lambda value: int(value) if type(value) is bool else value)] | None
 TEXT = StrictStr | None
 FLAG = StrictBool | None
 WHOLE = StrictInt | None
-ANY = StrictStr | StrictBool | StrictInt | NUMBER
+ANY = StrictStr | StrictBool | StrictInt | _FINITE | None
+
+
+class Column(NamedTuple):
+    """What a request may hold in one column, and the form in which the model must be given it."""
+
+    type: Any
+    missing: float | None = np.nan  # what null becomes. To an encoder, None and NaN are different categories.
+    dtype: str | None = None  # None leaves it to the values
 
 
 def takes_texts(model: Any) -> bool:
@@ -29,54 +42,79 @@ def takes_texts(model: Any) -> bool:
     return isinstance(first, CountVectorizer | HashingVectorizer) and first.input == "content"
 
 
-def columns_of(model: Any) -> list[Any]:
+def columns_of(model: Any) -> list[Column]:
     """Empty if the model does not know how many it has."""
     count = getattr(model, "n_features_in_", 0)
-    return _types(model, count) if count else []
+    columns = _columns(model, count) if count else []
+    # KMeans takes only the precision that it was fitted with.
+    centres = getattr(_steps(model)[-1], "cluster_centers_", None)
+    if getattr(centres, "dtype", None) == np.float32:
+        return [each._replace(dtype=each.dtype or "float32") if each.type is NUMBER else each for each in columns]
+    return columns
 
 
-def _types(model: Any, count: int) -> list[Any]:
-    first = _first_step(model)
+def _columns(model: Any, count: int) -> list[Column]:
+    columns, start = _of_first_step(_first_step(model), count), _steps(model)[0]
+    if isinstance(start, SimpleImputer) and start.missing_values is None:
+        return [each._replace(missing=None, dtype="object") for each in columns]
+    return columns
+
+
+def _of_first_step(first: Any, count: int) -> list[Column]:
     if isinstance(first, ColumnTransformer):
         return _through_columns(first, count)
+    if isinstance(encoder := getattr(first, "_preprocessor", None), ColumnTransformer):  # of gradient boosting
+        return _through_columns(encoder, count)
     if takes_texts(first):
-        return [StrictStr] * count
+        return [Column(StrictStr)] * count
     if len(categories := getattr(first, "categories_", ())) == count:
-        return [_type_of(values) for values in categories]
+        return [_of_categories(values) for values in categories]
     is_ours = type(first).__module__.startswith("sklearn.")
     takes_only_numbers = is_ours and not isinstance(first, FunctionTransformer | FeatureUnion | SimpleImputer)
     # Such as a voting ensemble of pipelines, or trees that encode categories themselves.
     hides_steps = any("__" in name for name in first.get_params()) if is_ours else True
     has_categories = getattr(first, "is_categorical_", None) is not None
-    return [NUMBER if takes_only_numbers and not (hides_steps or has_categories) else ANY] * count
+    return [Column(NUMBER if takes_only_numbers and not (hides_steps or has_categories) else ANY)] * count
 
 
-def _through_columns(transformer: Any, count: int) -> list[Any]:
-    types = [ANY] * count
+def _through_columns(transformer: Any, count: int) -> list[Column]:
+    columns = [Column(ANY)] * count
     names = [str(name) for name in getattr(transformer, "feature_names_in_", ())]
     for _, step, chosen in transformer.transformers_:
-        if isinstance(step, str) or (isinstance(chosen, slice) and str in (type(chosen.start), type(chosen.stop))):
+        if isinstance(step, str):
             continue
+        if isinstance(chosen, slice) and str in (type(chosen.start), type(chosen.stop)):  # pandas includes its end
+            chosen = slice(chosen.start and names.index(chosen.start), chosen.stop and names.index(chosen.stop) + 1)
         keys = chosen if isinstance(chosen, slice) else np.atleast_1d(chosen).tolist()
         if isinstance(keys, list) and keys and isinstance(keys[0], str):
             keys = [names.index(name) for name in keys]
         positions = np.arange(count)[keys].tolist() if keys else []
-        for position, kind in zip(positions, _types(step, len(positions)), strict=True):
-            if types[position] in (ANY, NUMBER) and kind is not ANY:
-                types[position] = kind
-    return types
+        for position, column in zip(positions, _columns(step, len(positions)), strict=True):
+            if columns[position] in (Column(ANY), Column(NUMBER)) and column != Column(ANY):
+                columns[position] = column
+    return columns
+
+
+def _steps(model: Any) -> list[Any]:
+    model = getattr(model, "best_estimator_", model)
+    if not isinstance(model, Pipeline):
+        return [model]
+    return [inner for _, step in model.steps if step not in (None, "passthrough") for inner in _steps(step)] or [None]
 
 
 def _first_step(model: Any) -> Any:
     """The first that depends on what kind of value it is given."""
-    model = getattr(model, "best_estimator_", model)
-    if not isinstance(model, Pipeline):
-        return model
-    steps = [step for _, step in model.steps if step not in (None, "passthrough")]
-    return _first_step(next((step for step in steps if not isinstance(step, SimpleImputer)), steps[0]))
+    steps = _steps(model)
+    return next((step for step in steps if not isinstance(step, SimpleImputer)), steps[0])
 
 
-def _type_of(categories: Any) -> Any:
-    kinds = {type(value) for value in categories.tolist() if value is not None and value == value}
+def _of_categories(categories: Any) -> Column:
+    values = [each.item() if isinstance(each, np.generic) else each for each in categories.tolist()]
+    kinds = {type(value) for value in values if value is not None and value == value}
     known: dict[type, Any] = {str: TEXT, bool: FLAG, int: WHOLE, float: NUMBER}
-    return known.get(kinds.pop(), ANY) if len(kinds) == 1 else ANY
+    if categories.dtype.kind in "mM" or not all(issubclass(kind, tuple(known)) for kind in kinds):
+        raise Unservable(
+            "The model has a column whose categories JSON cannot hold, such as dates.", "Write a handler for it."
+        )
+    dtype = {"O": "object", "U": "object", "f": categories.dtype.name}.get(categories.dtype.kind)
+    return Column(known.get(kinds.pop(), ANY) if len(kinds) == 1 else ANY, None if None in values else np.nan, dtype)

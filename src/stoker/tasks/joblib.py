@@ -43,6 +43,8 @@ class Joblib:
             hasattr(model, "predict_proba") and isinstance(classes, np.ndarray) and classes.ndim == 1
         )
         self._names = [str(name) for name in getattr(model, "feature_names_in_", ())]
+        self._takes_texts = takes_texts(model)
+        self._columns = [] if self._takes_texts else columns_of(model)
         rows: Any = (conlist(self._row_type(), min_length=1), ...)
         request = create_model("Rows", __config__=_NOTHING_ELSE, rows=rows)
         reply = Classified if self._has_probabilities else Predictions
@@ -50,9 +52,9 @@ class Joblib:
 
     def _row_type(self) -> Any:
         """A model that knows its columns' names takes rows only by those, so that no caller can mistake the order."""
-        if takes_texts(self._model):
+        if self._takes_texts:
             return str
-        if not (types := columns_of(self._model)):
+        if not (types := [column.type for column in self._columns]):
             raise Unservable("The model does not say which columns it was fitted on.", _WRITE_A_HANDLER)
         if self._names:
             named = enumerate(zip(self._names, types, strict=True))
@@ -64,12 +66,11 @@ class Joblib:
 
     def predict(self, request: Any) -> Any:
         """Gives a prediction for each of the rows."""
-        rows = request.rows
-        table = rows if isinstance(rows[0], str) else self._table(rows)
         try:
-            reply = {"predictions": np.asarray(self._model.predict(table)).tolist()}
+            reply = {"predictions": np.asarray(self._model.predict(self._table(request.rows))).tolist()}
             if self._has_probabilities:
-                probabilities = np.asarray(self._model.predict_proba(table)).tolist()
+                # A table of its own, since a step with `copy=False` has changed the first.
+                probabilities = np.asarray(self._model.predict_proba(self._table(request.rows))).tolist()
                 reply |= {"classes": self._model.classes_.tolist(), "probabilities": probabilities}
         except ValueError as error:  # how scikit-learn refuses a missing value or an unknown category
             reason = str(error).strip().partition("\n")[0]
@@ -77,14 +78,22 @@ class Joblib:
         return reply
 
     def _table(self, rows: list[Any]) -> Any:
-        cells = (vars(row).values() if self._names else row for row in rows)
-        values = [[np.nan if value is None else value for value in row] for row in cells]
+        if self._takes_texts:
+            return rows
+        cells = (zip(self._columns, vars(row).values() if self._names else row, strict=True) for row in rows)
+        values = [[column.missing if value is None else value for column, value in row] for row in cells]
+        dtypes = [column.dtype for column in self._columns]
         if self._names:
             import pandas
 
-            return pandas.DataFrame(values, columns=self._names)
-        has_text = any(isinstance(value, str) for row in values for value in row)
-        return np.array(values, dtype=object if has_text else None)
+            # Each column has its dtype from the start, or pandas would turn None into NaN.
+            columns = zip(self._names, zip(*values, strict=True), dtypes, strict=True)
+            return pandas.DataFrame(
+                {name: pandas.Series(each, dtype=dtype) if dtype else list(each) for name, each, dtype in columns}
+            )
+        if "object" in dtypes or any(isinstance(value, str) for row in values for value in row):
+            return np.array(values, dtype=object)
+        return np.array(values, dtype="float32" if "float32" in dtypes else None)
 
 
 def _load(file: str) -> Any:

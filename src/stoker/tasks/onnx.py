@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from stoker import Array, Reject
 from stoker.tasks.source import Source, with_types
@@ -80,7 +80,12 @@ def _input_type(declared: Any) -> Any:
             f"The model's input {declared.name} is a {declared.type}, which a request cannot hold.",
             "Write a handler for it.",
         )
-    return Annotated[np.ndarray, Array(dtype=dtype, shape=_shape(declared.shape))]
+    array = Annotated[np.ndarray, Array(dtype=dtype, shape=_shape(declared.shape))]
+    return array if declared.shape else Annotated[array, BeforeValidator(_scalar_as_array)]
+
+
+def _scalar_as_array(value: Any) -> Any:
+    return np.array(value) if isinstance(value, int | float | str) else value
 
 
 def _output_type(declared: Any) -> Any:
