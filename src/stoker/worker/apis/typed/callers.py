@@ -35,6 +35,9 @@ def _head(media_type: str, file_name: str = "") -> bytes:
     return frames.pack_head("", headers)
 
 
+_JSON_HEAD = _head(JSON)
+
+
 class Outbox:
     """Owns the replies of one batch that are ready and not yet sent, so that the last ones go in a single frame."""
 
@@ -86,6 +89,8 @@ class Caller:
         return Request(request_id, headers, functools.partial(self._outbox.clients.has_left, self._index))
 
     def answer(self, writer: Writer, result: Any) -> None:
+        if type(result) is writer.ready_class:
+            return self.send(_JSON_HEAD, writer.as_json(result))
         # Only a picture depends on that header, and looking for it would slow every request.
         accept = header(self.headers, b"accept") if hasattr(result, "getbands") else ""
         media_type, file_name, body = whole_reply(writer, result, accept)
@@ -102,7 +107,7 @@ class Caller:
 
     def describe(self, schema: dict[str, Any]) -> None:
         """Answers an operator who asks for the model's customized metadata."""
-        self.send(_head(JSON), json.dumps(schema).encode())
+        self.send(_JSON_HEAD, json.dumps(schema).encode())
 
     def send(self, head: bytes, body: bytes, more: bool = False, status: int = 200) -> None:
         outbox = self._outbox

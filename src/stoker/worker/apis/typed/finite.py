@@ -11,12 +11,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from stoker.worker.apis.typed.schemas import core_parts
+
 _WRITTEN = re.compile(r"(?i)(?<![a-z])(nan|inf|infinity)(?![a-z])|\de\+?\d{3}|\d{309}").search
 
 
 def checks_floats(core_schema: Any) -> bool:
     """False for a type that has no float, or in which the handler asks for such values with `allow_inf_nan=True`."""
-    parts = list(_parts(core_schema))
+    parts = list(core_parts(core_schema))
     return any(part.get("type") == "float" for part in parts) and not any(p.get("allow_inf_nan") is True for p in parts)
 
 
@@ -28,14 +30,6 @@ def sent_not_finite(value: Any, sent: Any) -> str | None:
 
 def _as_text(sent: Any) -> str:
     return sent.decode("latin-1") if isinstance(sent, (bytes, bytearray)) else str(sent)
-
-
-def _parts(part: Any) -> Iterable[dict[str, Any]]:
-    if isinstance(part, dict):
-        yield part
-    if isinstance(part, (dict, list, tuple)):
-        for member in part.values() if isinstance(part, dict) else part:
-            yield from _parts(member)
 
 
 def _place_in(value: Any) -> list[str] | None:

@@ -6,7 +6,7 @@ of them ever waits, which leaves the handler free to run a loop of its own.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -89,8 +89,9 @@ class TypedInvocation(Invocation):
 
     def _open(self, caller: Caller, index: int) -> list[_Item]:
         signature, call = self._api.signature, self._calls[index]
-        found = enumerate(self._api.read(caller, call))
-        items = [_Item(recipient, signature.arguments(value), index, number) for number, (recipient, value) in found]
+        items: list[_Item] = []
+        for recipient, value in self._api.read(caller, call):
+            items.append(_Item(recipient, signature.arguments(value), index, len(items)))
         if signature.request_name:
             request = caller.request(call[0])
             for item in items:
@@ -108,7 +109,7 @@ class TypedInvocation(Invocation):
     async def _predict(self, item: _Item) -> None:
         try:
             result = self._api.function(**item.arguments)
-            if hasattr(result, "__await__"):
+            if isinstance(result, Awaitable):  # hasattr is slow on a pydantic model
                 result = await self._wait(result)
             if self._is_stream(result):
                 await self._stream([(item.recipient, result)])

@@ -179,7 +179,8 @@ def _read_tensor(tensor: dict[str, Any], schema: Schema, binary: _Binary) -> Any
     is_one = len(flat) == 1 and not schema.kinds & _CONTAINERS
     if datatype == "BYTES":
         is_base64 = size is None and _parameters(tensor).get("content_type") == "base64"
-        flat = [_element(value, schema if is_one else schema.items, name, is_base64) for value in flat]
+        of_one = schema if is_one else _schema_of_element(schema, len(shape or ()))
+        flat = [_element(value, of_one, name, is_base64) for value in flat]
     return flat[0] if is_one else _tensors.nest(flat, shape)
 
 
@@ -192,6 +193,13 @@ def _array(tensor: dict[str, Any], raw: memoryview | None) -> Any:
     if raw is None:
         return media.as_array(_tensors.flatten(tensor["data"]), dtype, None).reshape(shape)
     return numpy.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype).reshape(shape)
+
+
+def _schema_of_element(schema: Schema, dimensions: int) -> Schema:
+    if "tensor" in schema.kinds:
+        return ANYTHING
+    is_nested = dimensions > 1 and schema.items.kinds & {"array", "tensor"}
+    return _schema_of_element(schema.items, dimensions - 1) if is_nested else schema.items
 
 
 def _element(value: Any, schema: Schema, name: str, is_base64: bool) -> Any:

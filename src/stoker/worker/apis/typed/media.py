@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import io
 import math
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, EncodedBytes
@@ -26,6 +27,7 @@ _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "U": "string", "O": "string"}
 _SOURCES = {"b": "b", "i": "iuf", "u": "iuf", "f": "iuf", "U": "U", "O": "U"}  # the kinds that may become each kind
 _IN_WORDS = {"b": "true or false", "U": "strings", "O": "strings"}
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 class Upload(bytes):
@@ -196,10 +198,22 @@ def _from_lists(value: Any, dtype: Any) -> Any:
     if wants_text and all(issubclass(kind, str) for kind in kinds):
         return objects if dtype.kind == "O" else objects.astype(str)
     is_numbers = all(issubclass(kind, (int, float, numpy.number, numpy.bool_)) for kind in kinds)
-    if wants_text or not is_numbers or (array := numpy.array(value)).dtype.kind == "O":
+    if wants_text or not is_numbers:
         raise ValueError(
             f"Input should be an array of {_IN_WORDS.get(dtype.kind if dtype is not None else '', 'numbers')}"
         )
+    array = numpy.array(value)
+    # numpy rounds large integers to floats, if they stand beside a float or do not all fit one of its types.
+    if dtype is not None and dtype.kind in "iu" and array.dtype.kind in "fO":
+        with contextlib.suppress(OverflowError, ValueError):
+            if ((exact := objects.astype(dtype)) == objects).all():
+                return exact
+        raise ValueError(f"Input should hold whole numbers within the range of {dtype.name}")
+    if array.dtype.kind == "O" and dtype is not None and dtype.kind == "f":  # JavaScript writes 1e20 as an integer
+        with contextlib.suppress(OverflowError):
+            return objects.astype(float)
+    if array.dtype.kind == "O":
+        raise ValueError("Input should be an array of numbers")
     return array
 
 
@@ -310,7 +324,7 @@ def from_base64(text: str) -> bytes:
     return base64.b64decode("".join(text.split()), altchars=b"-_", validate=True)
 
 
-def as_base64(content: bytes) -> str:
+def as_base64(content: bytes | bytearray) -> str:
     return base64.b64encode(content).decode()
 
 
@@ -321,6 +335,24 @@ def _data_url(file: File) -> str:
 def as_plain(value: Any) -> Any:
     """For a value that no annotation describes."""
     return _data_url(picture_file(value)) if is_picture(value) else codec.as_plain(value)
+
+
+def spelt_out(value: Any) -> Any:
+    """For dicts and lists that no annotation describes, so that what they hold is written as if one did.
+
+    pydantic would write bytes in base64's other alphabet, and use up an iterator before it is searched for NaN.
+    """
+    if isinstance(value, dict):
+        return {key: each if type(each) in _SCALARS else spelt_out(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return value if _SCALARS.issuperset(map(type, value)) else [spelt_out(each) for each in value]
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, (bytes, bytearray)):
+        return as_base64(value)
+    if isinstance(value, File):
+        return _data_url(value)
+    return spelt_out(list(value)) if isinstance(value, Iterator) else value
 
 
 _PICTURE = _Binary("image/*", _as_picture, as_plain)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -110,6 +111,15 @@ class Schema:
 
 
 ANYTHING = Schema({}, {})
+
+
+def core_parts(part: Any) -> Iterable[dict[str, Any]]:
+    """Every dict in one of pydantic's core schemas, at any depth."""
+    if isinstance(part, dict):
+        yield part
+    if isinstance(part, (dict, list, tuple)):
+        for member in part.values() if isinstance(part, dict) else part:
+            yield from core_parts(member)
 
 
 def _kind(option: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from stoker.worker.apis.typed.entry import PREDICT_BATCH, Unservable
 from stoker.worker.apis.typed.media import UNIONS, marked
-from stoker.worker.apis.typed.schemas import Schema
+from stoker.worker.apis.typed.schemas import Schema, core_parts
 from stoker.worker.apis.typed.values import Reject, Request
 
 _STREAMS = (abc.Iterator, abc.Generator, abc.AsyncIterator, abc.AsyncGenerator, abc.AsyncIterable)
@@ -156,16 +156,14 @@ def _typed(annotation: Any, mode: Any) -> Type:
 
 def _strict(taken: Type) -> Type:
     """A misspelt field is refused, or the answer would be to another question. A class that wants otherwise says so."""
-    if _keeps_extra_fields(taken.adapter.core_schema):
+    if keeps_extra_fields(taken.adapter):
         return taken
     taken.schema.close_objects()
     return taken._replace(extra="forbid")
 
 
-def _keeps_extra_fields(part: Any) -> bool:
-    if isinstance(part, dict):
-        return part.get("extra_fields_behavior") in ("allow", "ignore") or _keeps_extra_fields([*part.values()])
-    return isinstance(part, (list, tuple)) and any(map(_keeps_extra_fields, part))
+def keeps_extra_fields(adapter: TypeAdapter[Any]) -> bool:
+    return any(part.get("extra_fields_behavior") in ("allow", "ignore") for part in core_parts(adapter.core_schema))
 
 
 def is_request(annotation: Any) -> bool:

@@ -11,12 +11,15 @@ from pydantic import ValidationError
 from stoker.wire.media_types import JSON
 from stoker.worker.apis.typed import media
 from stoker.worker.apis.typed.reading import problems_of
+from stoker.worker.apis.typed.results import needs_no_check, result_validator
+from stoker.worker.apis.typed.schemas import core_parts
 from stoker.worker.apis.typed.signature import Type
 from stoker.worker.apis.typed.values import File
 
 EVENTS, LINES, TEXT = "text/event-stream", "application/x-ndjson", "text/plain; charset=utf-8"
 # What pydantic makes of a float that is not finite, by its configuration.
 _MAY_NOT_BE_FINITE = re.compile(rb"null|NaN|Infinity").search
+_PLAIN_TYPES = {"any", "bool", "dict", "float", "int", "list", "none", "nullable", "str", "tuple", "union"}
 
 
 class BadResult(Exception):
@@ -28,19 +31,23 @@ class Writer:
 
     def __init__(self, declared: Type) -> None:
         self.schema = declared.schema
-        self._validate = declared.adapter.validator.validate_python
+        self._validate = result_validator(declared.adapter).validate_python
         self._serializer = declared.adapter.serializer
+        self.ready_class = needs_no_check(declared.adapter)  # its instances are written as JSON, as they are
+        kinds = {str(part.get("type")) for part in core_parts(declared.adapter.core_schema)}
+        self._is_free_form = "any" in kinds and kinds <= _PLAIN_TYPES
 
     def checked(self, result: Any) -> Any:
         """Only what the annotation names is sent, so a dict or a subclass cannot leak more."""
         try:
-            return self._validate(result, context=media.OF_A_RESULT)
+            return self._validate(result, context=media.OF_A_RESULT, by_name=True)
         except ValidationError as error:
             said = "; ".join(f"{name}: {text}" for name, text in problems_of(error, "result")[:3])
             raise BadResult(f"It does not fit the annotation of what is returned ({said}).") from None
 
     def as_json(self, value: Any) -> bytes:
         try:
+            value = media.spelt_out(value) if self._is_free_form else value
             body = self._serializer.to_json(value, by_alias=True, warnings=False, fallback=media.as_plain)
         except (ValueError, TypeError, RecursionError) as error:
             raise BadResult(f"It cannot be written as JSON: {str(error)[:300].rstrip('.')}.") from None
@@ -94,7 +101,7 @@ class StreamWriter:
 def whole_reply(writer: Writer, result: Any, accept: str) -> tuple[str, str, bytes]:
     """The media type, the file's name if there is one, and the body."""
     value = writer.checked(result)
-    file = as_file(value, accept)
+    file = None if type(value) in (dict, list) else as_file(value, accept)
     return (file.media_type, file.name, file.content) if file else (JSON, "", writer.as_json(value))
 
 

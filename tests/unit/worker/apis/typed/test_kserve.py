@@ -50,6 +50,12 @@ def test_fields_are_inputs_and_outputs_with_their_shapes():
     ]
 
 
+@pytest.mark.parametrize("annotation", ["list[list[str]]", "Annotated[np.ndarray, Array(object, (None, 1))]"])
+def test_texts_in_rows_stay_texts_even_if_they_look_like_json(annotation):
+    texts = tensor("output", "BYTES", [3, 1], ["12", '"a"', "[1]"])
+    assert Handler(f"def predict(x: {annotation}): return x")(v2(texts)).json["outputs"] == [texts]
+
+
 def test_a_lone_input_may_be_the_whole_object():
     handler = Handler("def predict(a: int, b: int): return a + b")
     assert handler(v2(tensor("data", "BYTES", [1], ['{"a": 1, "b": 2}']))).json["outputs"][0]["data"] == [3]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import base64
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple, Optional
 
 from stoker.openai import Embeddings
 from stoker.worker.apis.typed.openai.methods import Method
 from stoker.worker.apis.typed.openai.request import Request
 from stoker.worker.apis.typed.openai.texts import take_texts
+from stoker.worker.apis.typed.values import Reject
 from stoker.worker.apis.typed.writing import BadResult
 
 _Result = tuple[Any, Optional[Sequence[int]]]
@@ -47,6 +48,8 @@ async def computed(group: list[Wanted], method: Method) -> list[_Result]:
     texts = [text for each in group for text in each.texts]
     result = await method.call([texts], group[0].options)
     vectors, tokens = result if isinstance(result, Embeddings) else (result, None)
+    if type(result) is tuple:  # in a batch of two, `return vectors, tokens` would pass for two vectors
+        raise BadResult("v1_embeddings must give a list, an array or stoker.openai.Embeddings, and gave a tuple.")
     if len(vectors) != len(texts):
         raise BadResult(f"v1_embeddings gave {len(vectors)} vectors for {len(texts)} texts.")
     if tokens is not None and len(tokens) != len(texts):
@@ -60,7 +63,9 @@ async def computed(group: list[Wanted], method: Method) -> list[_Result]:
 
 
 def answer(wanted: Wanted, result: _Result) -> None:
-    vectors, tokens = result
+    vectors, tokens = [_numbers(vector) for vector in result[0]], result[1]
+    if len(sizes := set(map(len, vectors))) > 1:
+        raise BadResult(f"v1_embeddings gave vectors of unequal length, from {min(sizes)} to {max(sizes)}.")
     data = [
         {"object": "embedding", "index": index, "embedding": _encoded(vector, wanted.in_base64)}
         for index, vector in enumerate(vectors)
@@ -71,8 +76,18 @@ def answer(wanted: Wanted, result: _Result) -> None:
     wanted.request.answer(reply)
 
 
-def _encoded(vector: Any, in_base64: bool) -> list[float] | str:
+def _numbers(vector: Any) -> list[float]:
+    if isinstance(vector, Reject):
+        raise vector
+    if isinstance(vector, (Mapping, Set, str, bytes)):
+        raise BadResult(
+            f"v1_embeddings must give a list or an array for each text, and gave a {type(vector).__name__}."
+        )
     numbers = vector.tolist() if hasattr(vector, "tolist") else [float(number) for number in vector]
     if not math.isfinite(sum(numbers)):
         raise BadResult("v1_embeddings gave a vector with a number that is not finite.")
+    return numbers
+
+
+def _encoded(numbers: list[float], in_base64: bool) -> list[float] | str:
     return base64.b64encode(struct.pack(f"<{len(numbers)}f", *numbers)).decode() if in_base64 else numbers

@@ -14,7 +14,7 @@ from stoker.worker.apis.typed import values
 from stoker.worker.apis.typed.entry import Unservable
 from stoker.worker.apis.typed.media import marked
 from stoker.worker.apis.typed.openai.request import BadField, Request
-from stoker.worker.apis.typed.signature import is_request
+from stoker.worker.apis.typed.signature import is_request, keeps_extra_fields
 from stoker.worker.event_loop import resolve
 
 # The fields that go to the first parameters of each method, whatever those are called.
@@ -77,6 +77,8 @@ class Method:
         self._input_names = [each.name for each in named[: len(inputs)]]
         self._validators = {field: _validator(named[at], hints) for at, field in enumerate(fields)}
         self._options = fields[len(inputs) :]
+        # A misspelt field inside an option would be ignored too.
+        self._closed = [name for name in self._options if not keeps_extra_fields(self._validators[name])]
         defaults = {each.name: each.default for each in named[len(inputs) :]}
         # Python would pass a `Field(100, le=500)` itself, and not its 100.
         self._fields = {name: each for name, each in defaults.items() if isinstance(each, FieldInfo)}
@@ -87,8 +89,9 @@ class Method:
         return option in self._options
 
     def validated(self, field: str, value: Any) -> Any:
+        extra: Any = "forbid" if field in self._closed else None
         try:
-            return self._validators[field].validate_python((value,))[0]
+            return self._validators[field].validate_python((value,), extra=extra)[0]
         except ValidationError as error:
             first = error.errors()[0]
             steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"][1:])

@@ -33,6 +33,9 @@ def test_a_method_that_could_not_keep_its_word_is_refused_at_load(signature, tex
         ("def v1_rerank(query, documents): return [1]", {"query": "", "documents": ["a", "b"]}, "1 scores for 2"),
         ("def v1_rerank(query, documents): return [np.inf]", {"query": "", "documents": ["a"]}, "not finite"),
         ("def v1_rerank(query, documents): return {0: 0.5}", {"query": "", "documents": ["a"]}, "gave a dict"),
+        ("def v1_embeddings(texts): return [[1], [1, 2]]", {"input": ["a", "b"]}, "unequal length"),
+        ("def v1_embeddings(texts): return [{7: 0.5}]", {"input": "a"}, "gave a dict"),
+        ("def v1_embeddings(texts): return np.ones((2, 2)), [5, 5]", {"input": ["a", "b"]}, "gave a tuple"),
         ("def v1_completions(prompt): return None", {"prompt": ""}, "returned a NoneType"),
         ("def v1_completions(prompt): yield {'text': 'a'}", {"prompt": ""}, "yield str or Usage, not dict"),
     ],
@@ -53,6 +56,7 @@ def test_annotations_validate_the_options_and_keywords_take_none_unasked():
     for fields, text in (
         ({}, b"style is required."),
         ({"style": {}}, b"style.loud: Field required."),
+        ({"style": {"loud": True, "bold": True}}, b"style.bold: Extra inputs are not permitted."),
         ({"style": {"loud": True}, "seed": 1}, b"does not support seed"),
     ):
         outcome = handler(to("v1_completions", prompt="a", **fields))
@@ -63,6 +67,12 @@ def test_an_exception_fails_only_its_own_request_of_a_batch():
     handler = Handler("def v1_completions(prompt): return str(1 // int(prompt))")
     outcomes = handler.batch(*(to("v1_completions", prompt=prompt) for prompt in "101"))
     assert [outcome.status for outcome in outcomes] == [200, 503, 200]
+
+
+def test_a_reject_in_place_of_a_vector_refuses_its_own_request():
+    handler = Handler("def v1_embeddings(texts): return [[1] if text else Reject('Empty.') for text in texts]")
+    outcomes = handler.batch(to("v1_embeddings", input="a"), to("v1_embeddings", input=""))
+    assert [outcome.status for outcome in outcomes] == [200, 400]
 
 
 def test_an_array_of_vectors_is_written_as_its_numbers():
