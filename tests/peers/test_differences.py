@@ -55,6 +55,11 @@ def sent(s, body, media_type, **headers):
     return reply.text if reply.ok else reply.status_code
 
 
+def patience(s):
+    """For a request that TorchServe never answers. Only the wait for no answer may be short."""
+    return 3 if s.kind == "torchserve" else PATIENCE
+
+
 def rpc_failure(s, name, code, model="m"):
     try:
         s.rpc(name, model_name=model, input={"run": code.encode()})
@@ -156,7 +161,7 @@ def _(s):
 def _(s):
     assert s.load("sequence", PROBE, {"sequenceBatching": True}).ok
     url, headers = f"{s.inference.url}/predictions/sequence", {"ts_request_sequence_id": "a"}
-    return all(status(requests.post, url, data=b"x", headers=headers, timeout=5) == 200 for _ in range(2))
+    return all(status(requests.post, url, data=b"x", headers=headers, timeout=patience(s)) == 200 for _ in range(2))
 
 
 # Requests and replies
@@ -308,7 +313,7 @@ def _(s):
 def _(s):
     s.register(s.add("failing", "import never_installed"), initial_workers=1, synchronous="false")
     wait_for(lambda: "never_installed" in s.console, "the load to fail")
-    answer = status(requests.post, f"{s.inference.url}/predictions/failing", timeout=3)
+    answer = status(requests.post, f"{s.inference.url}/predictions/failing", timeout=patience(s))
     s.management.delete("/models/failing")
     return answer
 
@@ -319,7 +324,7 @@ def _(s):
     headers = {"ts_request_sequence_id": "a"}
     s.do("os._exit(1)", "chat", headers=headers)
     try:
-        reply = requests.post(f"{s.inference.url}/predictions/chat", headers=headers, timeout=3)
+        reply = requests.post(f"{s.inference.url}/predictions/chat", headers=headers, timeout=patience(s))
     except requests.Timeout:
         return False
     return "held this sequence is gone" in reply.text
@@ -340,7 +345,7 @@ def _(s):
 def _(s):
     assert s.load("hasty", PROBE, {"clientTimeoutInMills": 1000}).ok
     with s.busy("hasty", "hasty"), s.send_raw("", "hasty") as connection:
-        connection.settimeout(3)
+        connection.settimeout(patience(s))
         try:
             return connection.recv(4) == b"HTTP"
         except TimeoutError:
