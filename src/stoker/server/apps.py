@@ -5,7 +5,7 @@ from starlette.routing import Route
 from stoker.adapters.errors import describe_error
 from stoker.adapters.http.app import Routes
 from stoker.adapters.http.browsers import InferenceGuard, ManagementGuard
-from stoker.adapters.http.routes.dashboard import dashboard_routes
+from stoker.adapters.http.routes.dashboard import TRIALS, dashboard_routes
 from stoker.adapters.http.routes.docs import docs_routes
 from stoker.adapters.http.routes.kserve import kserve_routes
 from stoker.adapters.http.routes.metrics import metrics_routes
@@ -76,4 +76,5 @@ class RouteMaker:
             ManagementGuard(settings).check if "management" in roles else lambda scope: None,
             InferenceGuard.where_needed(settings) if "inference" in roles else None,
             checks_users="management" in roles and not is_private and trusts_loopback,
+            own_limits=(TRIALS,) if "management" in roles and in_detail else (),
         )

@@ -44,7 +44,6 @@ log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # for the access log only, as nginx has it
 _LEAST_LIMIT = 1 << 20  # for the other routes, so that a small max_request_size does not lock operators out
-_TRIALS = "/ui/try/"  # the dashboard's route, which applies each model's own limit
 _LONGEST_REMEMBERED = 256
 _TAKEN_APART_AT_ONCE = 2  # inflating or splitting a body takes memory that nothing counts yet
 _JSON = b"content-type: application/json\r\n"
@@ -65,6 +64,7 @@ class Routes:
     guard: Callable[[Scope], None] = lambda scope: None  # raises to refuse a request for one of the others
     pages: InferenceGuard | None = None
     checks_users: bool = False  # whether other users of the machine are told from the server's own
+    own_limits: tuple[str, ...] = ()  # the path prefixes of the others that apply each model's own request limit
 
 
 class _Place(NamedTuple):
@@ -104,8 +104,8 @@ class App:
         try:
             place = (self._known_place if len(exchange.url) < _LONGEST_REMEMBERED else self._place)(exchange.url)
             if not place.target or exchange.method == "OPTIONS":
-                largest = self._engine.limits.largest_request if place.path.startswith(_TRIALS) else self._limit
-                exchange.limit = max(largest, _LEAST_LIMIT)
+                has_own = place.path.startswith(self._routes.own_limits)
+                exchange.limit = max(self._engine.limits.largest_request if has_own else self._limit, _LEAST_LIMIT)
                 return self._in_task(self._route(exchange, place), exchange)
             fields, exchange.limit = exchange.fields, self._limit
             if place.target.route and exchange.method != "POST":

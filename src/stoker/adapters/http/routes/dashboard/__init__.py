@@ -19,6 +19,7 @@ from stoker.policy.incident_text import as_json
 from stoker.telemetry.history import SPANS
 from stoker.telemetry.hub import Telemetry
 
+TRIALS = "/ui/try/"
 _INCIDENTS = 50
 _STATIC = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -71,7 +72,7 @@ def dashboard_routes(engine: Engine, telemetry: Telemetry, keys: Keys | None) ->
             raise not_found()
         return _json(in_full(found))
 
-    @keyed.on("POST", "/ui/try/{name}/{version}")
+    @keyed.on("POST", TRIALS + "{name}/{version}")
     async def trial(request: Request) -> Response:
         return await try_request(request, engine, _HEADERS)
 
