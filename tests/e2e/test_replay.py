@@ -132,9 +132,13 @@ def test_without_a_target_the_model_is_run_as_it_now_is(gone):
 
 
 def test_a_failure_is_not_called_mended_while_nothing_has_changed(gone):
-    done = replay(gone, "again")
-    assert done.returncode == 2 and "files, packages and settings are as they were" in done.stdout
-    assert replay(gone, "again", "--timeout", 60, "--header", "X-Mode: fast").returncode == 2
+    used = write(
+        shutil.copytree(gone.root / "lone", gone.root / "used"), serve_log="a", nohup_out="b", key_file_json="{}"
+    )
+    shutil.copy(gone.root / f"logs/stoker/captures/{gone.ids['again']}-1.zip", used / "incident.zip")
+    for words in ([], ["used", "--timeout", 60, "--header", "X-Mode: fast"]):
+        done = replay(gone, "again", *words)
+        assert done.returncode == 2 and "files, packages and settings are as they were" in done.stdout
     (shutil.copytree(gone.root / "lone", gone.root / "with_labels") / "labels.txt").write_text("cat")
     assert replay(gone, "again", "with_labels").returncode == 0
 

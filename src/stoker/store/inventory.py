@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 from stoker.domain.capture import Inventory
 from stoker.domain.secrets import without_secret_variables
 from stoker.domain.spec import ModelSpec
+from stoker.store.captures import is_capture
 from stoker.store.stamps import stamps_in
 
 # The model's own interpreter is asked, since it need not be the server's. Of two versions, the first on the path wins.
@@ -25,6 +27,8 @@ print(json.dumps([platform.python_version(), found]))
 """
 _PATIENCE = 30
 _MOST_FILES, _READ_OF_EACH = 1000, 1 << 18
+# A server that runs in the model's folder writes these there, and a change in them mends nothing.
+_LEFT_BY_A_SERVER = re.compile(r"^logs/|^key_file\.json$|^nohup\.out$|\.log(\.\d+)?(\.gz)?$")
 
 
 def take_inventory(spec: ModelSpec) -> Inventory:
@@ -44,14 +48,15 @@ def take_inventory(spec: ModelSpec) -> Inventory:
 
 
 def _digest_of_files(folder: Path) -> str:
-    """Not of their times, which differ between copies. A server that runs in the folder has its logs there."""
-    digest, stamps = hashlib.sha256(), stamps_in(folder)
+    """Not of their times, which differ between copies."""
+    digest = hashlib.sha256()
+    sizes = {os.path.relpath(path, folder): size for path, (_, size) in stamps_in(folder).items()}
     try:
-        for path in sorted(path for path in stamps if not Path(path).is_relative_to(folder / "logs"))[:_MOST_FILES]:
-            if os.path.isfile(path):  # opening a pipe would block
-                with open(path, "rb") as file:
-                    digest.update(ascii((os.path.relpath(path, folder), stamps[path][1])).encode())
-                    digest.update(file.read(_READ_OF_EACH))
+        for name in sorted(name for name in sizes if not _LEFT_BY_A_SERVER.search(name))[:_MOST_FILES]:
+            if os.path.isfile(folder / name):  # opening a pipe would block
+                with open(folder / name, "rb") as file:
+                    if not is_capture(start := file.read(_READ_OF_EACH)):
+                        digest.update(ascii((name, sizes[name])).encode() + start)
     except OSError:
         return ""
     return digest.hexdigest()
