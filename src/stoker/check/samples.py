@@ -30,9 +30,16 @@ def _files_in(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    for parent, folders, files in os.walk(folder, onerror=refuse):
+    seen = set()  # links between folders may form a loop
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(filter(_is_wanted, folders))
-        yield from (Path(parent, name) for name in sorted(filter(_is_wanted, files)))
+        paths = (Path(parent, name) for name in sorted(filter(_is_wanted, files)))
+        # A pipe that lies about would never end. A broken link is kept, so that reading it names it.
+        yield from (path for path in paths if os.path.isfile(path) or not os.path.exists(path))
 
 
 def _is_wanted(name: str) -> bool:

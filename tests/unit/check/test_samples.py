@@ -1,5 +1,7 @@
 """What `--input` reads."""
 
+import os
+
 import pytest
 
 from stoker.check import samples
@@ -25,3 +27,13 @@ def test_what_cannot_be_a_sample_is_named(tmp_path, monkeypatch):
     (tmp_path / "a").write_text("123456")
     with pytest.raises(ConfigError, match="more than 1 GB"):
         read_samples([tmp_path], None)
+
+
+def test_linked_folders_are_read_once_and_pipes_are_left_out(tmp_path):
+    for folder in ("inputs", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere/a.txt").write_text("a")
+    (tmp_path / "inputs/more").symlink_to("../elsewhere")
+    (tmp_path / "inputs/loop").symlink_to(".")
+    os.mkfifo(tmp_path / "inputs/pipe")
+    assert [each.name for each in read_samples([tmp_path / "inputs"], None)] == [f"{tmp_path}/inputs/more/a.txt"]
