@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from harness import tool
+from harness import tool, wait_for
 
 from support.commands import environment, run
 from support.server import Stoker
@@ -156,6 +157,22 @@ def test_without_ptrace_it_gives_the_stages_and_says_what_to_allow(server):
         done = subprocess.run(command, cwd=server.root, env=environment(), capture_output=True, text=True)
     assert done.returncode == 1 and "\nhandler  " in done.stdout and "flame graph" not in done.stdout
     assert "lacks CAP_SYS_PTRACE" in done.stderr and "--cap-add SYS_PTRACE" in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_it_at_once_and_leaves_no_sampler_or_file(server, tmp_path, number):
+    command = [tool("stoker"), "profile", "typed", "--seconds", "3600"]
+    with psutil.Popen(command, cwd=server.root, env=environment(TMPDIR=str(tmp_path))) as profiler:
+        try:
+            wait_for(lambda: len(profiler.children()) == 2 * len(server.pids("typed")), "py-spy")
+            samplers = profiler.children()
+            profiler.send_signal(number)
+            assert profiler.wait(60) == 128 + number
+        except BaseException:
+            for process in [*profiler.children(), profiler]:
+                process.kill()
+            raise
+    assert not any(sampler.is_running() for sampler in samplers) and not list(tmp_path.iterdir())
 
 
 def test_without_py_spy_it_gives_the_stages_and_says_what_to_install(server):

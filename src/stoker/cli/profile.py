@@ -1,13 +1,14 @@
 """`stoker profile`."""
 
+import asyncio
 import contextlib
 import linecache
 import os
 import re
+import signal
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from json import dumps
 from pathlib import Path
@@ -18,6 +19,7 @@ from cyclopts import Parameter, validators
 
 from stoker.check.answers import duration
 from stoker.cli.flags import JournalFlag, ServerConfigFlag
+from stoker.cli.interrupts import run_until_signal
 from stoker.cli.running import ask, journal_folder
 from stoker.domain.errors import ConfigError, StokerError
 from stoker.domain.secrets import redact
@@ -97,7 +99,8 @@ def profile(
         try:
             if before["pidNamespace"] != py_spy.pid_namespace():
                 raise StokerError("The workers cannot be seen from here.", "Run this inside the server's container.")
-            _sample(found, before["pids"][:_MOST_WORKERS], seconds)
+            sampling = _sample(found, before["pids"][:_MOST_WORKERS], seconds)
+            run_until_signal(sampling, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
         except StokerError as refusal:
             found.refusal = refusal
         time.sleep(max(0.0, began + seconds - time.monotonic()))  # the stages need no permission
@@ -124,9 +127,9 @@ def _describe(folder: Path, model: str) -> Any:
     return found
 
 
-def _sample(found: _Profile, pids: Sequence[int], seconds: int) -> None:
-    with ThreadPoolExecutor(2 * len(pids)) as pool:
-        runs = [[pool.submit(py_spy.record, pid, seconds, idle) for idle in (True, False)] for pid in pids]
+async def _sample(found: _Profile, pids: Sequence[int], seconds: int) -> None:
+    runs = [[asyncio.create_task(py_spy.record(pid, seconds, idle)) for idle in (True, False)] for pid in pids]
+    await asyncio.gather(*(run for pair in runs for run in pair), return_exceptions=True)
     each = [select(*(read_folded(run.result()) for run in pair)) for pair in runs]
     busy = sum((samples.busy for samples in each), found.samples.busy)
     found.samples = Samples(busy, sum(samples.idle for samples in each), sum(samples.turns for samples in each))

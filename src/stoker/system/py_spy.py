@@ -1,5 +1,6 @@
 """Samples a Python process with py-spy, which reads its memory and never stops it, and explains a refusal."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -30,8 +31,8 @@ def pid_namespace() -> str:
     return ""
 
 
-def record(pid: int, seconds: int, with_idle_threads: bool) -> str:
-    """The samples in py-spy's raw format. If the process ends, those until then. Blocking."""
+async def record(pid: int, seconds: int, with_idle_threads: bool) -> str:
+    """The samples in py-spy's raw format. If the process ends, those until then."""
     # Beside this interpreter first, since `sudo` resets PATH.
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
     if not program:
@@ -40,19 +41,24 @@ def record(pid: int, seconds: int, with_idle_threads: bool) -> str:
         output = Path(folder, "samples")
         command = [program, "record", "--pid", str(pid), "--duration", str(seconds), "--nonblocking"]
         command += ["--format", "raw", "--full-filenames", "--output", str(output), *["--idle"] * with_idle_threads]
+        child = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "RUST_BACKTRACE": "0"},
+        )
         try:
-            done = subprocess.run(
-                command,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                env={**os.environ, "RUST_BACKTRACE": "0"},
-                timeout=2 * seconds + _SECONDS_TO_ATTACH,
-            )
-        except subprocess.TimeoutExpired:
+            _, errors = await asyncio.wait_for(child.communicate(), 2 * seconds + _SECONDS_TO_ATTACH)
+        except asyncio.TimeoutError:
             raise StokerError(f"py-spy did not finish with process {pid}.", "The machine may be too busy.") from None
-        if not done.returncode:
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            await child.wait()
+        if not child.returncode:
             return read_file(output)
-    said = " ".join(done.stderr.decode(errors="replace").split())
+    said = " ".join(errors.decode(errors="replace").split())
     if "permission denied" in said.lower() or "not permitted" in said.lower():
         raise Forbidden(f"This command may not read the memory of worker process {pid} (ptrace).", what_to_allow(pid))
     if not Path(PROC, str(pid)).exists():
