@@ -29,6 +29,14 @@ def predict_batch(text: list[str]) -> list[str]:
     return [each.upper() for each in text]
 """
 
+ENDLESS = """
+from collections.abc import Iterator
+
+def predict(text: str) -> Iterator[str]:
+    while True:
+        yield text * 100_000
+"""
+
 
 def sleeper(answer):
     """A handler whose batches all cost the same, so that the largest wins unless it is rejected."""
@@ -161,7 +169,24 @@ def test_a_present_setting_beyond_the_flags_does_not_win(folder, present):
 
 def test_a_handler_that_reads_its_yaml_finds_the_setting_that_is_tried(folder):
     write(folder / "model", **{"model-config_yaml": "batchSize: 2"})
-    found = tune(folder, sleeper('[row["body"] for row in batch[: context.model_yaml_config["batchSize"]]]'))
+    note = f'open({str(folder / "seen")!r}, "a").write(str(len(batch) <= context.model_yaml_config["batchSize"]))'
+    found = tune(folder, sleeper(f'{note} and [row["body"] for row in batch]'))
+    assert found["yaml"]["batchSize"] == 4 and "False" not in (folder / "seen").read_text()
+
+
+# The size that the worker was loaded with. It is read where no search of the source can see, as in a library.
+TOLD = 'context.system_properties["batch" "_size"]'
+
+
+def test_larger_batches_are_tried_on_the_same_workers_but_the_winner_is_loaded_afresh(folder):
+    note = f'open({str(folder / "seen")!r}, "a").write("%d %d\\n" % ({TOLD}, len(batch)))'
+    found = tune(folder, sleeper(f'{note} and [row["body"] for row in batch]'))
+    assert found["yaml"]["batchSize"] == 4
+    assert {"1 4", "4 4"} <= set((folder / "seen").read_text().splitlines())
+
+
+def test_a_setting_that_fails_only_on_workers_that_were_loaded_for_another_is_not_rejected(folder):
+    found = tune(folder, sleeper(f'[row["body"] for row in batch[: {TOLD}]]'))
     assert found["yaml"]["batchSize"] == 4 and not any(trial["rejected"] for trial in found["trials"])
 
 
@@ -192,6 +217,7 @@ def test_an_interrupt_ends_the_workers(folder):
         (["model", "-i", "inputs", "--p99", "200"], "with its unit, such as 200ms"),
         (["model", "-i", "inputs", "--memory", "4"], "give a unit"),
         (["model", "-i", "inputs"], "fails. Tuning needs inputs that the model answers."),
+        (["endless", "-i", "inputs"], "is a stream that had not ended after"),
         (["sequences", "-i", "inputs"], "has sequenceBatching"),
         (["own_threads", "-i", "inputs", "--write"], "has a threads key that is not a number of threads"),
         (["model/handler.py", "-i", "inputs", "--write"], "is a single file, which has no YAML"),
@@ -202,6 +228,7 @@ def test_an_interrupt_ends_the_workers(folder):
 )
 def test_what_cannot_be_tuned_or_written_is_refused_with_the_reason(folder, words, said):
     write(folder / "model", handler_py=sleeper("[1 / 0]"))
+    write(folder / "endless", handler_py=ENDLESS)
     write(folder / "sequences", handler_py="", **{"model-config_yaml": "sequenceBatching: true"})
     write(folder / "own_threads", handler_py="", **{"model-config_yaml": "threads: auto"})
     write(write(folder / "unpacked") / "MAR-INF", MANIFEST_json='{"model": {"handler": "handler.py"}}')

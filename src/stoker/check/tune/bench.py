@@ -5,13 +5,12 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from time import monotonic
 
-import psutil
-
-from stoker.check.answers import Outcome, Sample
+from stoker.check.answers import Outcome, Sample, duration
 from stoker.check.harness import Harness
-from stoker.check.tune.keys import keys_of
+from stoker.check.tune.keys import keys_of, may_read_batch_size
 from stoker.check.tune.reference import Reference, spread
 from stoker.check.tune.traffic import Prepared, Run, keep_busy
+from stoker.check.tune.usage import cpu_seconds_wanted, memory_of
 from stoker.check.variants import leaves_second_unread
 from stoker.config.settings import Settings
 from stoker.domain.errors import StokerError, WorkersFailed
@@ -29,8 +28,6 @@ from stoker.policy.batch_learning import BatchLearner
 from stoker.policy.differences import Tolerance
 from stoker.policy.incident_text import render
 from stoker.policy.tuning.space import Probe, Purpose, Rejection, Result, Setting
-from stoker.system.memory import process_memory
-from stoker.system.worker_sizes import usage_of
 
 SECONDS = {Purpose.SCOUT: 1.0, Purpose.CONFIRM: 3.0}
 _ROUNDS = {Purpose.SCOUT: 2, Purpose.CONFIRM: 4}  # the least requests from each client
@@ -88,6 +85,8 @@ class Bench:
         self.harness, self._launchers, self._stack = harness, launchers, stack
         self._loaded: tuple[Setting, Model] | None = None
         self._is_as_saved = False  # whether the loaded handler has read the YAML file as it is now
+        self._is_resized = False  # whether the workers were loaded with a smaller batch size than they have now
+        self._may_resize = not may_read_batch_size(harness.spec)
         self._learners: dict[tuple[int, int], BatchLearner] = {}  # the latest, by workers and threads
         self._slowest: float | None = None  # of the reference answers
 
@@ -139,16 +138,37 @@ class Bench:
         return result
 
     async def unload(self) -> None:
-        self._loaded = None
+        self._loaded, self._is_resized = None, False
         await self._stack.aclose()
 
     async def _measure(self, probe: Probe) -> Result:
         while True:
             try:
-                return await (self._verify(probe.setting) if probe.purpose is Purpose.VERIFY else self._time(probe))
+                if probe.purpose is Purpose.VERIFY:
+                    return await self._verify(probe.setting)
+                return await self._time_without_loading(probe) or await self._time(probe)
             except _AnswersChanged as changed:
                 if reason := await self._lasting_change(changed.run):
                     return Result(rejection=Rejection.ANSWERS, reason=reason)
+
+    async def _time_without_loading(self, probe: Probe) -> Result | None:
+        """A short measurement of a larger batch size keeps the workers. A smaller one would inherit their peak memory.
+
+        A library may have read the old size, so no setting wins on those workers, and one that fails is loaded afresh.
+        """
+        if self._loaded and self._may_resize and probe.purpose is Purpose.SCOUT and not self._is_as_saved:
+            (loaded, model), setting = self._loaded, probe.setting
+            is_larger = setting == loaded._replace(batch_size=setting.batch_size) and setting > loaded
+            if is_larger:
+                model.resize_batches(setting.batch_size)
+                self._loaded, self._is_resized = (setting, model), True
+            if self._is_resized and self._has_loaded(setting):
+                result = await self._time(probe, is_new=is_larger)
+                if not result.rejection:
+                    return result
+        if self._is_resized:
+            await self.unload()
+        return None
 
     async def _lasting_change(self, run: Run) -> str | None:
         """Says how an answer has changed, unless the same parts now differ under the reference's own setting too.
@@ -166,40 +186,55 @@ class Bench:
                 return lasting.text
         return None
 
-    async def _time(self, probe: Probe) -> Result:
-        setting, is_new = probe.setting, not self._has_loaded(probe.setting)
+    async def _time(self, probe: Probe, is_new: bool = False) -> Result:
+        setting, is_new = probe.setting, is_new or not self._has_loaded(probe.setting)
         model = await self._load(setting)
         if (serving := sum(worker.takes_calls for worker in model.pool.workers)) < setting.workers:
             return Result(rejection=Rejection.NO_ROOM, reason=f"Only {serving} of the workers fit in memory.")
-        if is_new and (fault := await self._warm_up(setting, model)):
+        if is_new and (fault := await self._warm_up(probe, model)):
             return fault
         least = _ROUNDS[probe.purpose] * probe.clients
         pids = [pid for worker in model.pool.workers for pid in worker.group.pids]
-        cpu_before = _cpu_seconds(pids)
+        cpu_before = cpu_seconds_wanted(pids)
         run = await keep_busy(self.harness, self._requests, probe.clients, SECONDS[probe.purpose], least)
-        rate, busy_cpus = len(run.latencies) / run.seconds, (_cpu_seconds(pids) - cpu_before) / run.seconds
-        memory = await asyncio.to_thread(_memory_of, pids)
+        rate, busy_cpus = len(run.latencies) / run.seconds, (cpu_seconds_wanted(pids) - cpu_before) / run.seconds
+        memory = await asyncio.to_thread(memory_of, pids)
         return await self._fault_in(run) or Result(rate, run.quantile(0.5), run.quantile(0.99), memory, busy_cpus)
 
-    async def _warm_up(self, setting: Setting, model: Model) -> Result | None:
+    async def _warm_up(self, probe: Probe, model: Model) -> Result | None:
         """A worker's first batches are slow. And a short measurement must not be spent on learning what a batch costs,
         which a server does once, so that is learnt here from small batches, and kept for later loads."""
-        size, learner = min(setting.batch_size, _WARM_UP_BATCH_SIZE), model.learner
-        if learner:
-            if earlier := self._learners.get(setting[:2]):
-                learner.take_over(earlier)
-            self._learners[setting[:2]] = learner
-        clients, deadline, sent = size * setting.workers, monotonic() + _LEARNING_SECONDS, 0
-        seconds = SECONDS[Purpose.SCOUT] / 4
+        setting, learner = probe.setting, model.learner
+        is_prepared = bool(learner and self._pass_on_learning(probe, learner))
+        if is_prepared and self._is_resized:
+            return None
+        clients, sent = min(setting.batch_size, _WARM_UP_BATCH_SIZE) * setting.workers, 0
+        seconds, deadline = SECONDS[Purpose.SCOUT] / 4, monotonic() + _LEARNING_SECONDS
         sizes = [len(sample.content) for sample in self.reference.samples]
         while True:
             run = await keep_busy(self.harness, self._requests, clients, seconds, 2 * clients, sent)
             sent += len(run.latencies)
             if fault := await self._fault_in(run):
                 return fault
-            is_learning = learner and not learner.groups_by_size and 0 < learner.batches_seen < _LEARNING_BATCHES
+            is_learning = learner and learner.batches_seen and not _has_learnt(learner)
             if not (is_learning and max(sizes) > _UNEVEN * min(sizes) and monotonic() < deadline):
                 return None
+
+    def _pass_on_learning(self, probe: Probe, learner: BatchLearner) -> bool:
+        """Gives whether there is nothing left to learn.
+
+        Other workers and threads mostly scale a batch's cost, which leaves the same batches the cheapest. That is
+        close enough for a short measurement.
+        """
+        arrangement = probe.setting[:2]
+        lender = next(filter(_has_learnt, self._learners.values()), None)
+        if lender and probe.purpose is Purpose.SCOUT and arrangement not in self._learners:
+            learner.take_over(lender, learns=False)
+            return True
+        if earlier := self._learners.get(arrangement):
+            learner.take_over(earlier)
+        self._learners[arrangement] = learner
+        return _has_learnt(learner)
 
     async def _verify(self, setting: Setting) -> Result:
         """Under load, batches that learn may never have been full."""
@@ -279,23 +314,13 @@ class Bench:
                 f"{sample.name}, sent as {sample.media_type}, fails. Tuning needs inputs that the model answers."
                 f"\n{explanation}"
             )
+        if outcome.is_cut:
+            raise StokerError(
+                f"The answer to {sample.name} is a stream that had not ended after {duration(outcome.seconds)}.",
+                "Tuning needs inputs whose answers end.",
+            )
         return outcome
 
 
-def _cpu_seconds(pids: Sequence[int]) -> float:
-    total = 0.0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            total += sum(psutil.Process(pid).cpu_times()[:2])
-    return total
-
-
-def _memory_of(workers: Sequence[int]) -> int:
-    """Each process's own memory at its peak, and once what they share. Blocking."""
-    pids = list(workers)
-    for pid in workers:
-        with contextlib.suppress(psutil.Error):
-            pids += [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    sizes = list(map(process_memory, pids))
-    peaks = sum(usage_of(pid).burst for pid in workers)
-    return sum(size.private for size in sizes) + max((size.shared for size in sizes), default=0) + peaks
+def _has_learnt(learner: BatchLearner) -> bool:
+    return learner.groups_by_size or learner.batches_seen >= _LEARNING_BATCHES

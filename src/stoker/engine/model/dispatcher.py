@@ -31,13 +31,10 @@ class Dispatcher:
         clock: Clock,
     ) -> None:
         """`patience` gives the seconds that a call may wait for a worker to load; infinity while one serves."""
-        self._model, self._tuning, self._most_bytes = model, tuning, most_bytes
+        self._model, self._most_bytes = model, most_bytes
         self._workers, self._admit_call, self._patience = workers, admit_call, patience
         self._clock = clock
-        self._batch_size = 1 if tuning.async_communication else tuning.batch_size
-        self._delay = None if tuning.continuous_batching else tuning.max_batch_delay
-        self._may_skip_queue = self._batch_size == 1 and may_work_ahead(tuning)
-        self.learner = BatchLearner(self._batch_size) if may_learn(tuning) else None
+        self.follow(tuning)
         self._waiting: deque[Job] = deque()
         self._alone: deque[Job] = deque()  # from a failed batch; each runs again by itself, before the others
         self._bytes = 0
@@ -45,6 +42,14 @@ class Dispatcher:
         self._wake_up: asyncio.TimerHandle | asyncio.Handle | None = None
         self._wake_up_at = 0.0
         self._sweep_timer: asyncio.TimerHandle | None = None
+
+    def follow(self, tuning: Tuning) -> None:
+        """Forms batches as this says from now on, and forgets what was learnt."""
+        self._tuning = tuning
+        self._batch_size = 1 if tuning.async_communication else tuning.batch_size
+        self._delay = None if tuning.continuous_batching else tuning.max_batch_delay
+        self._may_skip_queue = self._batch_size == 1 and may_work_ahead(tuning)
+        self.learner = BatchLearner(self._batch_size) if may_learn(tuning) else None
 
     @property
     def pending(self) -> int:

@@ -93,6 +93,10 @@ class Model:
     def learner(self) -> BatchLearner | None:
         return self._dispatcher.learner
 
+    def resize_batches(self, batch_size: int) -> None:
+        """For a trial of `stoker tune`. The workers are not told."""
+        self._dispatcher.follow(replace(self.tuning, batch_size=batch_size))
+
     def begin(self) -> None:
         """Starts the workers, unless they start on demand."""
         if self.tuning.autoscale or self.tuning.idle_unload_seconds:
