@@ -14,7 +14,6 @@ from stoker.policy.batch_learning import BatchLearner
 class Outcome(NamedTuple):
     rate: float
     p99: float
-    mean_batch: float
     out_of_turn: float  # the share of batches that were not simply the oldest requests, as many as fit
     learner: BatchLearner
 
@@ -66,13 +65,12 @@ def simulate(cost, *, learns, size=text_size, clients=64, rate=None, workers=2, 
             idle -= 1
             at(now + seconds + 2e-4, batch, seconds)
             if len(answers) > requests // 10:
-                batches.append((len(batch), chosen != in_order))
+                batches.append(chosen != in_order)
     measured = answers[requests // 10 :]
     latencies = sorted(latency for _, latency in measured)
     return Outcome(
         rate=len(measured) / (measured[-1][0] - measured[0][0]),
         p99=latencies[int(0.99 * len(latencies))],
-        mean_batch=mean(count for count, _ in batches),
-        out_of_turn=mean(flag for _, flag in batches),
+        out_of_turn=mean(batches),
         learner=learner,
     )
