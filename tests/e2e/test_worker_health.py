@@ -151,6 +151,19 @@ def test_a_warm_up_request_that_fails_fails_the_load(server, file, status, words
     assert reply.status_code == status and words in reply.json()["cause"]
 
 
+def test_a_warm_up_request_fails_the_load_if_its_stream_begins_with_an_error(server):
+    source = """
+        from ts.handler_utils.utils import send_intermediate_predict_response
+
+        def handle(batch, context):
+            if batch:
+                send_intermediate_predict_response(["no"], context.request_ids, "", 500, context)
+                return [""]
+    """
+    reply = server.load("cold", source, {"warmup": "b.txt"}, SAMPLES)
+    assert reply.json()["cause"] == "The handler answered the warm-up request b.txt with status 500."
+
+
 def test_a_handlers_own_warmup_key_is_left_to_it(server):
     assert server.load("own", REMEMBERS, {"warmup": 3}).ok
     assert server.predict("own", json={}).json() == [{}]

@@ -39,7 +39,7 @@ class LoadAborted(Exception):
 
 
 class _Answered(NamedTuple):
-    """The handler has returned from a warm-up request."""
+    """The handler has returned from a warm-up request, or has set an error status for it."""
 
     status: int
     wants_another_step: bool  # in a continuous batch
@@ -127,8 +127,8 @@ class Loading:
             self._services.observer.handler_measured(self._spec.name, read_samples(payload))
         elif kind == frames.RESULTS and self._process is self._group.processes[0]:
             _, _, last, results = frames.read_results(payload)
-            if last:
-                status = max((status for _, _, status, _, _ in results), default=200)
+            status = max((status for _, _, status, _, _ in results), default=200)
+            if last or status >= 400:  # any piece of a stream may carry the error
                 self._inbox.put_nowait(_Answered(status, any(more for _, more, _, _, _ in results)))
 
     @property
