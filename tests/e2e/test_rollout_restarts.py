@@ -64,6 +64,19 @@ def test_stoker_serve_keeps_a_rollout_its_outcome_and_the_previous_default(serve
     wait_for(lambda: "Version 2.0 of m was the default, but this start names other" in server.console, "a warning")
 
 
+def test_the_server_stays_ready_if_the_archive_of_a_restored_version_on_trial_is_gone(server):
+    server.serve(f"store/{add_version(server, 'm', '1.0')}", *API)
+    server.wait_healthy()
+    register_version(server, "m", "2.0", workers=0)
+    start(server, "m/2.0", canary=25)
+    kill(server)
+    (server.store / "m_2.0.mar").unlink()
+    server.serve("store/m.mar", *API)
+    assert outcome(server, "m")["state"] == "rolled_back"
+    assert serving(server, "m") == "1.0"
+    assert server.inference.get("/ready").ok
+
+
 def test_torchserve_keeps_them_in_its_snapshots(server):
     def restart():
         kill(server)

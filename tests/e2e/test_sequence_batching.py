@@ -7,8 +7,11 @@ import signal
 import pytest
 from harness import together, wait_for
 
+from stoker.engine.calls.lost_sequences import LostSequences
+from support.rollouts import reach, start
 from support.server import Stoker
 
+LOST = "The worker that held this sequence is gone."
 TOTALS = """
     import os
 
@@ -96,10 +99,42 @@ def test_a_client_is_told_when_its_sequence_was_lost_with_a_worker(server):
     os.kill(doomed, signal.SIGKILL)
     wait_for(lambda: server.incidents("lost"), "the incident")
     for mark in (None, None, "end", None):  # a retry must not start it afresh in silence
-        assert step("a", mark).json()["cause"] == "The worker that held this sequence is gone."
+        assert step("a", mark).json()["cause"] == LOST
     assert step("b").json() == {"total": 2, "pid": safe}
     assert step("a", "start").json()["total"] == 1
     assert step("a").json()["total"] == 2
+
+
+def test_a_lost_sequence_stays_lost_whichever_version_its_next_request_reaches(server):
+    step = load(server, "two", maxNumSequence=9)
+    config = {"sequenceBatching": True, "maxBatchDelay": 1, "maxNumSequence": 9}
+    assert server.register(server.add("two", TOTALS, config, version="2.0", file="two2.mar"), initial_workers=1).ok
+    os.kill(step("a").json()["pid"], signal.SIGKILL)
+    wait_for(lambda: server.incidents("two"), "the incident")
+    assert step("b").ok
+
+    start(server, "two/2.0", canary=99.9999, step_seconds=600)
+    reach(server, "two", "running")
+    assert step("a").json()["cause"] == LOST
+    assert [step("a", mark).json()["total"] for mark in ("start", None)] == [1, 2]
+
+    assert server.management.put("/models/two/2.0/set-default").ok
+    assert server.management.delete("/models/two/1.0").ok
+    assert step("b").json()["cause"] == LOST
+    assert [step("b", mark).json()["total"] for mark in ("start", None)] == [1, 2]
+
+    assert server.management.delete("/models/two").ok
+    step = load(server, "two")
+    assert step("b").json()["cause"] == LOST
+
+
+def test_an_id_that_an_earlier_server_gave_out_is_lost(server):
+    step = load(server, "invented", source=TOTALS.replace('"pid": os.getpid()', '"id": key'), maxNumSequence=2)
+    own = server.predict("invented", json={}).json()["id"]
+    assert step(own).json()["total"] == 2
+    earlier = LostSequences().new_id()
+    assert step(earlier).json()["cause"] == LOST
+    assert [step(earlier, mark).json()["total"] for mark in ("start", None)] == [1, 2]
 
 
 def test_a_planned_replacement_lets_an_open_sequence_finish(server):

@@ -28,6 +28,7 @@ Who owns what
     ├── Evictor                     workers/evictor.py    which model makes room, when models load on demand
     ├── Governor                    workers/governor.py   the memory that all models share
     ├── BodyBudget                  calls/budget.py       the bytes of requests and replies that the front holds
+    ├── LostSequences               calls/lost_sequences.py   the sequences whose state is gone
     ├── GpuBudget                   workers/gpu_budget.py each card's memory, and who holds it
     └── IncidentStore               incidents/store.py    what has gone wrong
 

@@ -368,6 +368,8 @@ class Engine:
                     await self._stop_model(entry.model, patience)
                     await entry.model.files.discard()
 
+        if entry.model:
+            entry.model.expect_no_more()
         closing = asyncio.create_task(save_and_close())
         self._closings.add(closing)
         closing.add_done_callback(self._closings.discard)
@@ -385,7 +387,7 @@ class Engine:
         log.info("Model %s is unregistered", model.spec)
 
     def _model_failed(self, incident: Incident) -> None:
-        optional = ((entry.name, entry.version) for entry in self._registry if entry.is_optional)
+        optional = ((entry.name, entry.version) for entry in self._registry if self._registry.is_optional(entry))
         if (incident.model, incident.version) not in optional:
             self.on_failure(incident)
 

@@ -1,15 +1,13 @@
 """Whether requests would be served, as a function of the registry."""
 
-from collections.abc import Iterable
-
 from stoker.domain.status import Health, ModelState
-from stoker.engine.registry import Entry
+from stoker.engine.registry import Entry, Registry
 
 
-def server_health(entries: Iterable[Entry], is_multi_tenant: bool, loads_on_demand: bool) -> Health:
+def server_health(registry: Registry, is_multi_tenant: bool, loads_on_demand: bool) -> Health:
     health = Health.READY
-    for entry in entries:
-        if entry.is_optional:
+    for entry in registry:
+        if registry.is_optional(entry):
             continue
         if loads_on_demand and (entry.model or entry.incident):
             continue  # a request would wait for the load, and a broken model is its own callers' concern

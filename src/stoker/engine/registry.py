@@ -31,11 +31,6 @@ class Entry:
     was_default: bool = False  # a rollback returns to it
 
     @property
-    def is_optional(self) -> bool:
-        """Whether the server is whole without it: it is on trial, or was brought back only in case of a rollback."""
-        return self.plan is not None or (self.was_default and self.registration.is_restored)
-
-    @property
     def state(self) -> ModelState:
         if self.model:
             return self.model.pool.state
@@ -107,6 +102,10 @@ class Registry:
 
     def is_default(self, entry: Entry) -> bool:
         return self._defaults.get(entry.name) is entry
+
+    def is_optional(self, entry: Entry) -> bool:
+        """Whether the server is whole without it: it is on trial, or was restored only for a rollout or a rollback."""
+        return entry.plan is not None or (entry.registration.is_restored and not self.is_default(entry))
 
     def has_chosen_default(self, name: str) -> bool:
         return name in self._chosen_live

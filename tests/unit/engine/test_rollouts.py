@@ -98,7 +98,7 @@ def test_a_lost_sequence_that_is_started_again_stays_with_the_version_that_began
     assert step() == ("1", 200)
     played.machine.processes[0].kill(1)
     played.begin(percent=99.999)
-    assert step() == ("1", Failure.SEQUENCE_LOST)
+    assert step() == ("2", Failure.SEQUENCE_LOST)  # although it was version 1 that lost it
     assert step(ts_request_sequence_start="true") == step() == ("2", 200)
     played.do(played.engine.rollouts.roll_back("m"))
     assert step() == ("2", 200)

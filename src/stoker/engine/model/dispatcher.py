@@ -118,6 +118,9 @@ class Dispatcher:
     def worker_gone(self, worker: Worker) -> None:
         """Forgets whatever tied calls to this worker."""
 
+    def expect_no_more(self) -> None:
+        """The version has left the registry, and only serves the calls that it has accepted."""
+
     def fail_all(self, failure: CallFailed) -> None:
         self._drop(lambda _: True, failure)
 

@@ -72,7 +72,8 @@ class Model:
         most_bytes = services.settings.max_queued_bytes
         parts = (name, tuning, most_bytes, self.pool.workers, governor.admit_call, self._patience, services.clock)
         if tuning.sequence_batching:
-            self._dispatcher: Dispatcher = SequenceDispatcher(services.policies.sequence_headers, *parts)
+            headers, lost = services.policies.sequence_headers, services.lost_sequences
+            self._dispatcher: Dispatcher = SequenceDispatcher(headers, lost, self._version, *parts)
         else:
             self._dispatcher = Dispatcher(*parts)
         self._failures = FailureHandler(
@@ -131,13 +132,16 @@ class Model:
             job.fail(refusal.with_traceback(None))  # through this frame, it would keep the body in a cycle
         return job.answer
 
-    def has_sequence_of(self, call: Call, or_lost: bool) -> bool:
-        """Whether the call goes on with a sequence that began here."""
-        return isinstance(self._dispatcher, SequenceDispatcher) and self._dispatcher.has_sequence_of(call, or_lost)
+    def has_sequence_of(self, call: Call) -> bool:
+        """Whether the call goes on with a sequence that is open here."""
+        return isinstance(self._dispatcher, SequenceDispatcher) and self._dispatcher.has_sequence_of(call)
 
     def scale(self, least: int, most: int) -> None:
         self.tuning = replace(self.tuning, min_workers=least, max_workers=most)
         self.pool.scale(least, most)
+
+    def expect_no_more(self) -> None:
+        self._dispatcher.expect_no_more()
 
     async def drain_and_stop(self, patience: float) -> None:
         """Serves what it has accepted, for up to `patience` seconds."""

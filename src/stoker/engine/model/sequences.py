@@ -1,6 +1,5 @@
 """Sequence batching: the calls of one sequence go to one worker, in order, one in each batch."""
 
-import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +8,9 @@ from stoker.domain.call import Call
 from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.policies import SequenceHeaders
 from stoker.engine.calls.job import Job
+from stoker.engine.calls.lost_sequences import LostSequences
 from stoker.engine.model.dispatcher import Dispatcher
 from stoker.engine.workers.worker import Worker
-
-_LOST_REMEMBERED = 100_000
 
 
 @dataclass(eq=False)
@@ -22,6 +20,8 @@ class _Sequence:
     id: str
     opened_at: float
     active_at: float
+    is_lost: bool  # until a call that starts it afresh reaches a worker
+    follows_default: bool = False  # a call of it named no version, so the next may reach another
     worker: Worker | None = None  # chosen when its first call is handed out
     jobs: set[Job] = field(default_factory=set)  # waiting or running
     running: set[Job] = field(default_factory=set)
@@ -29,23 +29,21 @@ class _Sequence:
 
 
 class SequenceDispatcher(Dispatcher):
-    """Owns the open sequences, and the ids of those that were lost with a worker."""
+    """Owns the open sequences of one version."""
 
-    def __init__(self, headers: SequenceHeaders, *arguments: Any) -> None:
+    def __init__(self, headers: SequenceHeaders, lost: LostSequences, version: str, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._headers = headers
+        self._headers, self._lost, self._version = headers, lost, version
         self._open: dict[str, _Sequence] = {}
         self._sequence_of: dict[Job, _Sequence] = {}
-        self._lost: dict[int, None] = {}  # hashes of ids, oldest first, since a client chooses how long an id is
 
     def holds(self, worker: Worker) -> bool:
         self._close_expired()
         return any(sequence.worker is worker for sequence in self._open.values())
 
-    def has_sequence_of(self, call: Call, or_lost: bool) -> bool:
+    def has_sequence_of(self, call: Call) -> bool:
         self._close_expired()
-        id = _header(call, self._headers.id)
-        return id in self._open or (or_lost and hash(id) in self._lost and not _starts(call, self._headers))
+        return _header(call, self._headers.id) in self._open
 
     def submit(self, job: Job) -> None:
         self._close_expired()
@@ -54,15 +52,15 @@ class SequenceDispatcher(Dispatcher):
             raise CallFailed(Failure.QUEUE_FULL, self._model)
         self._sequence_of[job] = sequence
         sequence.jobs.add(job)
-        is_new = self._open.setdefault(sequence.id, sequence) is sequence and sequence.opened_at == sequence.active_at
+        self._open[sequence.id] = sequence
         job.on_end = self._job_ended
         try:
             super().submit(job)
         except CallFailed:
-            sequence.is_closing |= is_new
             self._job_ended(job)
             raise
         sequence.active_at = self._clock()
+        sequence.follows_default |= job.call.version is None
         sequence.is_closing |= _header(job.call, self._headers.end).lower() == "true"
 
     def take_back(self, jobs: list[Job], alone: bool = False) -> None:
@@ -86,10 +84,15 @@ class SequenceDispatcher(Dispatcher):
         """Its sequences' state went with it. Starting them afresh in silence would give wrong answers."""
         for sequence in [sequence for sequence in self._open.values() if sequence.worker is worker]:
             del self._open[sequence.id]
-            self._lost[hash(sequence.id)] = None
+            self._note_lost(sequence)
             self._drop(sequence.jobs.copy().__contains__, CallFailed(Failure.SEQUENCE_LOST, self._model))
-        while len(self._lost) > _LOST_REMEMBERED:
-            del self._lost[next(iter(self._lost))]
+
+    def expect_no_more(self) -> None:
+        """From this moment, and not only once the workers have gone, the next call would reach another version."""
+        self._close_expired()
+        for sequence in self._open.values():
+            if not sequence.is_closing:
+                self._note_lost(sequence)
 
     def pump(self) -> None:
         loads = Counter(sequence.worker for sequence in self._open.values())
@@ -111,9 +114,10 @@ class SequenceDispatcher(Dispatcher):
             self._waiting.remove(job)
             self._bytes -= job.size
             sequence = self._sequence_of[job]
-            if sequence.worker is None:
-                self._lost.pop(hash(sequence.id), None)
-            sequence.worker = worker
+            if sequence.is_lost:
+                for version in self._versions_of(job.call.version is None):
+                    self._lost.discard(self._model, version, sequence.id)
+            sequence.worker, sequence.is_lost = worker, False
             sequence.running.add(job)
         return jobs
 
@@ -124,7 +128,7 @@ class SequenceDispatcher(Dispatcher):
             if job.is_wanted:
                 first.setdefault(self._sequence_of[job], job)
         for sequence, job in list(first.items()):
-            if hash(sequence.id) in self._lost and not _starts(job.call, self._headers):
+            if sequence.is_lost and not _starts(job.call, self._headers):
                 # The call that would have started it afresh was given up while it waited.
                 del first[sequence]
                 self._drop({job}.__contains__, CallFailed(Failure.SEQUENCE_LOST, self._model))
@@ -155,19 +159,26 @@ class SequenceDispatcher(Dispatcher):
         names = self._headers
         sequence_id = _header(job.call, names.id)
         if not sequence_id:
-            sequence_id = f"ts-seq-{uuid.uuid4()}"
+            sequence_id = self._lost.new_id()
             job.call.headers.append((names.start.encode(), b"true"))
         job.call.headers.append((names.id.encode(), sequence_id.encode("latin-1")))  # in the handler's spelling
-        if hash(sequence_id) in self._lost and not _starts(job.call, names):
-            # It stays lost until a call that starts it afresh reaches a worker. Calls may queue behind that one.
-            restarted = self._open.get(sequence_id)
-            if not (restarted and any(each.is_wanted for each in restarted.jobs)):
-                raise CallFailed(Failure.SEQUENCE_LOST, self._model)
-        if sequence_id in self._open:
-            return self._open[sequence_id]
-        if len(self._open) >= self._tuning.max_num_sequence:
+        if not (sequence := self._open.get(sequence_id)):
+            versions = self._versions_of(job.call.version is None)
+            is_lost = any(self._lost.has(self._model, version, sequence_id) for version in versions)
+            sequence = _Sequence(sequence_id, job.queued_at, job.queued_at, is_lost)
+        # Calls may queue behind the one that starts a lost sequence afresh.
+        if sequence.is_lost and not (_starts(job.call, names) or any(each.is_wanted for each in sequence.jobs)):
+            raise CallFailed(Failure.SEQUENCE_LOST, self._model)
+        if sequence_id not in self._open and len(self._open) >= self._tuning.max_num_sequence:
             raise CallFailed(Failure.NO_SEQUENCE_SLOT, self._model)
-        return _Sequence(sequence_id, job.queued_at, job.queued_at)
+        return sequence
+
+    def _note_lost(self, sequence: _Sequence) -> None:
+        for version in self._versions_of(sequence.follows_default):
+            self._lost.add(self._model, version, sequence.id)
+
+    def _versions_of(self, follows_default: bool) -> tuple[str | None, ...]:
+        return (self._version, None) if follows_default else (self._version,)
 
     def _job_ended(self, job: Job) -> None:
         sequence = self._sequence_of.pop(job)
@@ -180,7 +191,8 @@ class SequenceDispatcher(Dispatcher):
                 ended += [self._open[each] for each in map(str.strip, value.split(";")) if each in self._open]
         for index, each in enumerate(ended):
             each.is_closing |= index > 0
-            if each.is_closing and not each.jobs and self._open.get(each.id) is each:
+            # One that never reached a worker has no state here, and a rollout may have moved it to another version.
+            if (each.is_closing or not each.worker) and not each.jobs and self._open.get(each.id) is each:
                 del self._open[each.id]
 
     def _close_expired(self) -> None:

@@ -23,8 +23,8 @@ def is_awake(model: Model) -> bool:
 
 
 def _home_of(call: Call, models: Sequence[Model]) -> Model | None:
-    """The version of the call's sequence. One that a version has lost may have been started again on another."""
-    return next((model for or_lost in (False, True) for model in models if model.has_sequence_of(call, or_lost)), None)
+    """The version on which the call's sequence is open."""
+    return next((model for model in models if model.has_sequence_of(call)), None)
 
 
 @dataclass
