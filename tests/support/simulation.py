@@ -7,6 +7,7 @@ from collections import deque
 from stoker.domain.incident import Evidence
 from stoker.engine.machine import Machine
 from stoker.engine.process.group import ProcessGroup
+from stoker.policy.batching import may_work_ahead
 from stoker.system.memory import MemoryReading
 from stoker.wire import frames, page
 from stoker.wire.orders import TakeCensus
@@ -36,8 +37,11 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
         """Runs all that follows at this instant."""
 
         async def spin():
+            idle = 0  # a timer that is due shows only at the turn after it was set
             for _ in range(turns):
                 await asyncio.sleep(0)
+                if (idle := 0 if self._ready else idle + 1) == 2:
+                    return
 
         self.run_until_complete(spin())
 
@@ -45,11 +49,11 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
 class PlayedProcess:
     """Stands for a worker's process, and keeps to the protocol of stoker.wire."""
 
-    def __init__(self, pid, spec, generation):
+    def __init__(self, pid, spec, generation, works_ahead=True):
         loop = asyncio.get_running_loop()
         self.pid, self.spec, self.generation, self.size = pid, spec, generation, WORKER_SIZE
         self.loaded, self.ended = loop.create_future(), loop.create_future()
-        self.slots, self.returncode = [0] * 16, None
+        self.slots, self.returncode, self._works_ahead = [0] * 16, None, works_ahead
         self.inbox, self.running, self._reader = deque(), None, frames.FrameReader()
 
     def send(self, *parts):
@@ -82,7 +86,8 @@ class PlayedProcess:
 
     def fail(self):
         (number, _), self.running = self.running, None
-        self.slots[page.RECALLED] = page.EVERYTHING
+        if self._works_ahead:
+            self.slots[page.RECALLED] = page.EVERYTHING
         self.on_report(BatchFailed(number, "raised", Trouble([Raised("ValueError", "builtins", "no")])))
 
     def kill(self, returncode=-9):
@@ -172,9 +177,9 @@ class PlayedMachine:
 
             async def _load(self, group):
                 group.generation = files.generation
-                machine.processes.append(
-                    process := PlayedProcess(len(machine.processes) + 1, files.spec, files.generation)
-                )
+                pid = len(machine.processes) + 1
+                process = PlayedProcess(pid, files.spec, files.generation, may_work_ahead(tuning))
+                machine.processes.append(process)
                 group.processes.append(process)
                 await asyncio.shield(process.loaded)
 

@@ -129,6 +129,8 @@ class Rollouts:
     def give_workers(self, rollout: Rollout) -> None:
         """The new version must be able to carry the whole load before it gets it."""
         plan, (least, most) = rollout.plan, _workers_of(rollout.new)
+        if plan is rollout.new.registration.rollout:
+            return  # a snapshot has restored both, and an operator may have scaled the version since it got its workers
         if plan.workers:
             least = most = plan.workers
         elif not plan.shadow:
