@@ -150,6 +150,7 @@ def test_a_seed_repeats_a_sample_and_leaves_the_next_one_free(client):
     [
         ({"prompt": "a", "max_tokens": 8192}, "maximum context length is 8192"),
         ({"prompt": "a " * 9000}, "The prompt has 9001"),
+        ({"prompt": "a " * 1_000_000}, "The prompt has more"),
         ({"prompt": ""}, "The prompt is empty"),
         ({"prompt": "a", "temperature": -1}, "temperature"),
         ({"prompt": "a", "presence_penalty": 1}, "does not support this value of presence_penalty"),

@@ -93,6 +93,22 @@ def test_the_longest_text_is_embedded_whole_and_a_longer_one_only_if_it_may_be_c
     assert listed.json()["message"].startswith("Text 1 has 257 tokens")
 
 
+@pytest.mark.parametrize(
+    ("model", "field", "others"),
+    [
+        ("all-MiniLM-L6-v2", "text", {}),
+        ("ms-marco-MiniLM-L6-v2", "query", {"documents": ["Paris", "Tea"]}),
+        ("mood", "text_pair", {"text": "Paris"}),
+        ("bert-base-NER", "text", {}),
+    ],
+)
+def test_only_the_beginning_of_a_book_is_read(server, model, field, others):
+    book = {field: TOO_LONG * 2000, **others}
+    assert " has over " in server.predict(model, json=book).json()["message"]
+    cut, page = (server.predict(model, json=body | {"truncate": True}) for body in (book, book | {field: TOO_LONG}))
+    assert (cut.status_code, cut.json()) == (200, page.json())
+
+
 def test_scores_equal_those_of_the_cross_encoder(server):
     search = {"query": "Who wrote to Babbage?", "documents": [*TEXTS, TOO_LONG]}
     expected = CrossEncoder(MS_MARCO, device="cpu").predict([(search["query"], text) for text in search["documents"]])

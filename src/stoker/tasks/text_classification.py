@@ -28,5 +28,5 @@ class TextClassification:
         )
 
     def predict_batch(self, texts: list[Text]) -> list[list[Label] | Reject]:
-        results = self._pipeline.answer(texts, lambda each: {"text": each.text, "text_pair": each.text_pair})
+        results = self._pipeline.answer(texts, lambda text, pair: {"text": text, "text_pair": pair})
         return [each if isinstance(each, Reject) else [Label(**label) for label in each] for each in results]

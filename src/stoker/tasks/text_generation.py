@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from stoker import Reject
 from stoker.openai import Usage
 from stoker.tasks.pretrained import Source, load_model, load_part
+from stoker.tasks.texts import beginning
 from stoker.tasks.token_stream import Detokenizer, generated_tokens
 
 # None leaves the choice to the model's generation_config.json.
@@ -53,7 +54,7 @@ class TextGeneration:
 
     def predict(self, request: str | Prompt) -> Iterator[str]:
         asked = Prompt(prompt=request) if isinstance(request, str) else request
-        tokens = self._tokenizer(asked.prompt).input_ids
+        tokens = self._tokens(asked.prompt)
         limit = self._limit(tokens, asked.max_tokens, _PREDICTION_TOKENS)
         with contextlib.closing(self._generate(tokens, limit, asked.temperature, asked.top_p, asked.seed)) as pieces:
             yield from (piece for piece in pieces if isinstance(piece, str) and piece)
@@ -66,7 +67,7 @@ class TextGeneration:
         top_p: TopP = None,
         seed: Seed = None,
     ) -> Iterator[str | Usage]:
-        tokens = self._tokenizer(prompt).input_ids
+        tokens = self._tokens(prompt)
         return self._generate(tokens, self._limit(tokens, max_tokens, _COMPLETION_TOKENS), temperature, top_p, seed)
 
     def v1_chat_completions(
@@ -80,12 +81,18 @@ class TextGeneration:
         if not self._tokenizer.chat_template:
             raise Reject("This model has no chat template, so it cannot hold a conversation. Use /v1/completions.", 400)
         try:
-            tokens = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            prompt = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except TemplateError as error:
             if type(error) is not TemplateError:  # its subclasses are the template's own faults
                 raise
             raise Reject(f"The model's chat template refuses these messages: {error}", 400) from None
+        tokens = self._tokens(prompt, add_special_tokens=False)  # the template has written them
         return self._generate(tokens, self._limit(tokens, max_tokens, self._context), temperature, top_p, seed)
+
+    def _tokens(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
+        if beginning(prompt, self._context, self._tokenizer) != prompt:
+            raise Reject(f"This model's maximum context length is {self._context} tokens. The prompt has more.", 400)
+        return list(self._tokenizer(prompt, add_special_tokens=add_special_tokens).input_ids)
 
     def _limit(self, prompt: list[int], asked: int | None, usual: int) -> int:
         """How many tokens may be generated."""

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from transformers import AutoTokenizer, pipeline
 
 from stoker import Reject
 from stoker.tasks.pretrained import load_model, load_part
 from stoker.tasks.source import Source
-from stoker.tasks.texts import fitted, in_passes, passes
+from stoker.tasks.texts import fitted, in_passes, passes, readable
 
 # Padding changes the answers of some architectures, such as FNet and ConvBERT. It does not change those of these.
 _IGNORE_PADDING = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra", "albert", "mpnet")
@@ -20,9 +20,6 @@ class _Request(Protocol):
 
     text: str
     truncate: bool | None
-
-
-R = TypeVar("R", bound=_Request)
 
 
 class TextPipeline:
@@ -39,20 +36,23 @@ class TextPipeline:
         self._source, self._tokenizer = source, tokenizer
         self._pipeline = pipeline(task, model=model, tokenizer=tokenizer, device=source.device, **options)
 
-    def answer(self, requests: Sequence[R], input_of: Callable[[R], Any]) -> list[Any]:
-        """The pipeline's result for each request, or a Reject."""
+    def answer(self, requests: Sequence[_Request], input_of: Callable[[str, str | None], Any]) -> list[Any]:
+        """The pipeline's result for each request, or a Reject. `input_of` is given a text and its pair."""
         replies: list[Any] = [None] * len(requests)
-        lengths = {}
+        lengths, inputs = {}, []
         for index, request in enumerate(requests):
-            tokens = self._tokenizer(request.text, getattr(request, "text_pair", None), verbose=False)["input_ids"]
+            whole = request.text, getattr(request, "text_pair", None)
+            text = readable(request.text, self._limit, self._tokenizer)
+            pair = whole[1] and readable(whole[1], self._limit, self._tokenizer)
+            tokens = self._tokenizer(text, pair, verbose=False)["input_ids"]
             truncate = self._source.truncate if request.truncate is None else request.truncate
             try:
                 if not tokens:
                     raise Reject("The text is empty, and this model needs at least one token.", 422)
-                [lengths[index]] = fitted([len(tokens)], self._limit, truncate)
+                [lengths[index]] = fitted([len(tokens)], self._limit, truncate, in_part=[0] * ((text, pair) != whole))
+                inputs.append(input_of(text, pair))
             except Reject as refusal:
                 replies[index] = refusal
-        inputs = [input_of(requests[index]) for index in lengths]
         groups = passes(list(lengths.values()), self._source.device, self._may_pad)
         results = in_passes(inputs, groups, lambda some: self._pipeline(some, batch_size=len(some)))
         for index, result in zip(lengths, results, strict=True):

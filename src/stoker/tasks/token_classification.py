@@ -37,5 +37,5 @@ class TokenClassification:
         )
 
     def predict_batch(self, texts: list[Text]) -> list[list[Entity] | Reject]:
-        results = self._pipeline.answer(texts, lambda each: each.text)
+        results = self._pipeline.answer(texts, lambda text, _: text)
         return [each if isinstance(each, Reject) else [Entity(**entity) for entity in each] for each in results]
