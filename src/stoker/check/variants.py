@@ -127,8 +127,7 @@ async def preloading(harness: Harness, baseline: Baseline) -> Finding:
         return Finding("preload", verdict, f"With preload_model, the load fails. {advice}", {}, failed.incident)
     text = (
         f"preload_model {'gives the same answers' if baseline.is_steady else 'works'}. A further worker then adds "
-        f"{megabytes(size)} instead of {megabytes(baseline.worker_bytes)}, and starts in {duration(fork_seconds)} "
-        f"instead of {duration(baseline.load_seconds)}."
+        f"{megabytes(size)} instead of {megabytes(baseline.worker_bytes)}, and starts in {duration(fork_seconds)}."
     )
     data = {
         "same_answers": True if baseline.is_steady else None,
