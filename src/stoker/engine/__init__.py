@@ -19,8 +19,10 @@ Who owns what
     │       └── Pool                workers/pool.py       how many workers run
     │           ├── GpuPlacement    workers/gpu_placement.py  which cards the next worker gets
     │           ├── Admitter        workers/admitter.py   whether there is room for another
+    │           ├── Lifecycle       workers/lifecycle.py  the wait for each worker's load, drain and exit
     │           └── Worker          workers/worker.py     one worker's state and batches
     │               └── ProcessGroup  process/group.py    its processes, and the evidence that they leave
+    ├── RunningModels               running.py            each model's start and stop, also once it is unregistered
     ├── Opener                      opener.py             the models named at start, until they are open
     ├── Lookup                      lookup.py             the calls that wait for those
     ├── Rollouts                    rollouts/rollouts.py  each change of a model's default version
@@ -50,8 +52,8 @@ A worker's life
 
     LOADING → SERVING → OUTGOING → DRAINING → KILLED → GONE
 
-workers/state.py has the table of moves, and says who asks for each. One task for each worker, `Pool._live`, follows it
-from its start to its end.
+workers/state.py has the table of moves, and says who asks for each. In workers/lifecycle.py, one task for each worker
+follows it from its start to its end.
 
 A call's life
 -------------

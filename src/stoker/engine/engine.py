@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +41,7 @@ from stoker.engine.process.torchrun import rank_count
 from stoker.engine.registry import Entry, Registry
 from stoker.engine.rollouts.restorer import Restorer
 from stoker.engine.rollouts.rollouts import Rollouts
+from stoker.engine.running import RunningModels
 from stoker.engine.services import Services
 from stoker.engine.tasks import Tasks
 from stoker.engine.workers.evictor import Evictor
@@ -57,8 +57,6 @@ from stoker.store.weights import WeightsFolder
 from stoker.system.cpus import usable_cpus
 from stoker.system.gpus import visible_gpus
 from stoker.wire.reports import StackFrame
-
-log = logging.getLogger(__name__)
 
 _USUAL_OPENING_SECONDS = 3.0
 
@@ -103,8 +101,7 @@ class Engine:
         self.limits = SizeLimits(settings.max_request_size, settings.max_response_size)
         self._registry = Registry(self.limits)
         self._tasks = Tasks()
-        self._closings: set[asyncio.Task[None]] = set()
-        self._running: set[Model] = set()  # with those that are unregistered and still finish their calls
+        self._running = RunningModels(self._registry, self.store, observer, lambda: self.save())
         self.services = Services(
             settings,
             policies,
@@ -156,8 +153,7 @@ class Engine:
         self.rollouts.stop()
         self.store.stop()
         self._opener.announce()
-        await asyncio.gather(*(model.drain_and_stop(patience) for model in list(self._running)))
-        await asyncio.gather(*self._closings, return_exceptions=True)
+        await self._running.stop_all(patience)
         await self._templates.close()
         await self._tasks.cancel_all()
         if self._capturer:
@@ -231,7 +227,7 @@ class Engine:
             if self._registry.holds(entry):
                 self._registry.refuse(entry)
                 with contextlib.suppress(NotSaved):
-                    await self._see_off(entry, patience=0)
+                    await self._running.close(entry, patience=0)
             raise
         return self._status(entry)
 
@@ -241,7 +237,7 @@ class Engine:
         self._registry.remove(entry)
         self.rollouts.version_left(entry)
         self._opener.announce()
-        await self._see_off(entry, self.settings.unregister_model_timeout)
+        await self._running.close(entry, self.settings.unregister_model_timeout)
 
     async def scale(self, name: str, version: str | None, least: int, most: int, wait: bool) -> ModelStatus:
         if most < least:
@@ -314,7 +310,7 @@ class Engine:
             yield model
         finally:
             self._registry.remove(entry)
-            await self._stop_model(model, patience=0)
+            await self._running.stop(model, patience=0)
 
     # Adding and removing
 
@@ -324,15 +320,10 @@ class Engine:
 
         return Model(files, tuning, self.governor, self._gpu_budget, self._evictor, self.services, new_launcher)
 
-    def _run(self, model: Model) -> None:
-        self._running.add(model)
-        log.info("Model %s is registered", model.spec)
-        model.begin()
-
     def _serve_opened(self, entry: Entry, files: OpenModel) -> None:
         model = self._new_model(files, files.tuning)
         self._registry.opened(entry, model)
-        self._run(model)
+        self._running.start(model)
         if self.started.is_set():
             self._tasks.start(self._save_late_opening())
 
@@ -340,7 +331,7 @@ class Engine:
         self._refuse_while_draining(files.spec.name)
         model = self._new_model(files, tuning or files.tuning)
         entry = self._registry.add(model)
-        self._run(model)
+        self._running.start(model)
         return entry, model
 
     async def _confirm(self, entry: Entry) -> None:
@@ -353,38 +344,9 @@ class Engine:
             raise NotSaved(error.reason, "The model was not registered.") from None
         self._registry.forget_repaired(entry)
 
-    def _see_off(self, entry: Entry, patience: float) -> Awaitable[None]:
-        """For an entry that has left the registry. Its model stops even if the caller does not wait."""
-
-        async def save_and_close() -> None:
-            # In this order, since closing removes a download that the last snapshot still names.
-            try:
-                if (entry.is_confirmed or entry.repairs) and not entry.registration.transient:
-                    await self.save()
-                if not entry.model:
-                    await asyncio.to_thread(self.store.remove_download, entry.registration.origin)
-            finally:
-                if entry.model:
-                    await self._stop_model(entry.model, patience)
-                    await entry.model.files.discard()
-
-        if entry.model:
-            entry.model.expect_no_more()
-        closing = asyncio.create_task(save_and_close())
-        self._closings.add(closing)
-        closing.add_done_callback(self._closings.discard)
-        return asyncio.shield(closing)
-
     async def _save_late_opening(self) -> None:
         with contextlib.suppress(NotSaved):  # nobody waits for it, and the failure is logged
             await self.save()
-
-    async def _stop_model(self, model: Model, patience: float) -> None:
-        await model.drain_and_stop(patience)
-        self._running.remove(model)
-        if model.spec.name not in self._registry:
-            self.services.observer.model_removed(model.spec.name)
-        log.info("Model %s is unregistered", model.spec)
 
     def _model_failed(self, incident: Incident) -> None:
         optional = ((entry.name, entry.version) for entry in self._registry if self._registry.is_optional(entry))

@@ -3,22 +3,21 @@
 import asyncio
 import logging
 from collections import Counter
-from typing import Any, Protocol
+from typing import Protocol
 
 from stoker.domain.errors import Failure
-from stoker.domain.incident import Fault, Incident, Phase
+from stoker.domain.incident import Fault, Incident
 from stoker.domain.spec import Tuning
 from stoker.domain.status import ModelState
 from stoker.engine.incidents.recorder import Recorder
 from stoker.engine.intake import OpenModel
 from stoker.engine.process.launcher import Launcher
-from stoker.engine.process.loading import LoadAborted
-from stoker.engine.process.process import Process
 from stoker.engine.services import Services
 from stoker.engine.workers.admitter import Admitter
 from stoker.engine.workers.evictor import Evictor
 from stoker.engine.workers.governor import Governor
 from stoker.engine.workers.gpu_placement import GpuPlacement
+from stoker.engine.workers.lifecycle import DRAIN_POLL, Lifecycle, ModelHooks
 from stoker.engine.workers.load_history import LoadHistory
 from stoker.engine.workers.state import Cause, State, StopReason
 from stoker.engine.workers.worker import Supervisor, Worker
@@ -26,22 +25,17 @@ from stoker.policy.memory import MB, Footprint, Growth
 
 log = logging.getLogger(__name__)
 
-_DRAIN_POLL = 0.02
 
-
-class Owner(Supervisor, Protocol):
+class Owner(Supervisor, ModelHooks, Protocol):
     """The model that a pool works for."""
 
     def has_calls_waiting(self) -> bool: ...
-    def has_sequences_on(self, worker: Worker) -> bool: ...
     def pool_changed(self) -> None: ...
-    async def before_stop(self, worker: Worker) -> None: ...
-    def worker_lost(self, worker: Worker, process: Process) -> None: ...
     def review_memory(self) -> None: ...
 
 
 class Pool:
-    """Owns one model version's workers, from the start of each to its end."""
+    """Owns one model version's workers, and decides which of them start and stop."""
 
     def __init__(
         self,
@@ -68,7 +62,7 @@ class Pool:
         self.review_memory = owner.review_memory
         self._files, self._tuning, self._launcher, self._recorder = files, tuning, launcher, recorder
         self._governor, self._services, self._owner, self._clock = governor, services, owner, services.clock
-        self._lives: dict[Worker, asyncio.Task[None]] = {}
+        self._lifecycle = Lifecycle(self, owner, tuning, recorder, governor, services)
         self.admitter = Admitter(self, launcher, recorder, governor, evictor, services.clock)
         self._sizing = self.admitter.sizing
         self._without_workers_since: float | None = None  # while some are wanted and none takes calls
@@ -190,8 +184,7 @@ class Pool:
             log.warning("%s ran out of time to stop (%s); requests cut short: %d", self._files.spec, limits, running)
         for worker in self.workers:
             worker.kill(StopReason(Cause.CLOSED))
-        if self._lives:
-            await asyncio.wait(self._lives.values(), timeout=10)
+        await self._lifecycle.until_all_gone(patience=10)
         await self._launcher.release()
         if self._evictor:
             self._evictor.forget(self)
@@ -243,7 +236,7 @@ class Pool:
         target = self.wanted
         if self.is_draining and self._owner.has_calls_waiting():
             target = max(1, len(staying))
-            self._look_again_in(_DRAIN_POLL)
+            self._look_again_in(DRAIN_POLL)
         staying.sort(key=lambda worker: (worker.state is State.SERVING, len(worker.batches), -worker.number))
         while len(staying) > target:
             surplus = staying.pop(0)
@@ -322,47 +315,15 @@ class Pool:
         self.gpus.started(worker, self.workers)
         self.workers.append(worker)
         self._governor.mind(self, is_active=True)
-        self._lives[worker] = self._services.tasks.start(self._live(worker))
+        self._lifecycle.follow(worker)
 
-    # One worker's life
+    # What the lifecycle reports
 
-    async def _live(self, worker: Worker) -> None:
-        try:
-            if await self._load(worker):
-                await self._serve(worker)
-        finally:
-            worker.kill(StopReason(Cause.CLOSED))
-            await worker.group.wait_until_ended(patience=5)
-            self._governor.release(worker)
-            self.gpus.budget.ended(worker)
-            await self._governor.population_changed()
-            worker.mark_gone()
-            self.workers.remove(worker)
-            del self._lives[worker]
-            self.reconcile()
-
-    async def _load(self, worker: Worker) -> bool:
-        """True if the worker has begun to serve."""
-        loading = worker.group.loading
-        await asyncio.wait([loading])
-        error = None if loading.cancelled() else loading.exception()
-        if not error and worker.state is State.LOADING:
-            await self._governor.population_changed()
-        if reason := worker.stop_reason:
-            if reason.cause is Cause.NO_MEMORY:
-                self._load_failed(worker, self._governor.fault_of_stop(worker, Phase.INITIALIZE, self._recorder))
-            return False
-        if isinstance(error, LoadAborted):
-            self._load_failed(worker, self._governor.with_memory_figures(error.fault, worker), error.attempts)
-            return False
-        loading.result()
+    def accept_loaded(self, worker: Worker) -> bool:
+        """True if the worker begins to serve."""
         if worker.group.generation != self._files.generation and self.is_serving:
             worker.kill(StopReason(Cause.RELOAD))  # nobody can say which of the files it read were the new ones
             return False
-        self._loaded(worker)
-        return True
-
-    def _loaded(self, worker: Worker) -> None:
         seconds, size = self._clock() - worker.born_at, self.admitter.loaded(worker)
         self.loads.worked(seconds)
         leak_step = self._sizing.leak_step
@@ -378,8 +339,9 @@ class Pool:
                     log.info("Replacing %s, because the model's files have changed since it loaded", other.name)
                 other.drain(reason)
         self.reconcile()
+        return True
 
-    def _load_failed(self, worker: Worker, fault: Fault, attempts: int = 1) -> None:
+    def load_failed(self, worker: Worker, fault: Fault, attempts: int = 1) -> None:
         if self.admitter.can_get_more_room(worker, fault):
             worker.kill(StopReason(Cause.LOAD_FAILED))
             return
@@ -394,33 +356,10 @@ class Pool:
         self.count_as_failed_load(incident, attempts)
         self._answer_waiters(incident)
 
-    async def _serve(self, worker: Worker) -> None:
-        ended = worker.group.first_to_end()
-        endings: list[asyncio.Future[Any]] = [ended, worker.stopped_taking_calls]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        while worker.is_draining and not ended.done() and self._is_still_needed(worker):
-            await asyncio.wait([ended], timeout=_DRAIN_POLL)
-        if worker.is_draining and not ended.done():
-            await self._owner.before_stop(worker)
-        if worker.is_draining and not ended.done():
-            await worker.stop()
-        process = await ended
-        worker.kill(StopReason(Cause.DIED))
-        self._owner.worker_lost(worker, process)
+    def worker_gone(self, worker: Worker) -> None:
+        worker.mark_gone()
+        self.workers.remove(worker)
         self.reconcile()
-
-    def _is_still_needed(self, worker: Worker) -> bool:
-        assert worker.stop_reason
-        if worker.stop_reason.cause is Cause.EVICTED and worker.batches:
-            return True  # no stream is cut short for another model's sake
-        # Each call has its own timeout, but a stream or a sequence can go on for ever.
-        since, patience = worker.moved_at, self._services.settings.unregister_model_timeout
-        has_sequences = not worker.stop_reason.is_urgent and self._owner.has_sequences_on(worker)
-        if has_sequences and worker.stop_reason.cause is not Cause.SURPLUS:
-            # Nobody asked for this stop or waits for it, so only a sequence that has gone silent is given up.
-            since, patience = max(since, worker.used_at), max(patience, self._tuning.sequence_max_idle / 1000)
-        is_in_time = self._clock() - since < max(patience, self._tuning.response_timeout)
-        return is_in_time and (has_sequences or bool(worker.batches))
 
     def _answer_waiters(self, incident: Incident | None) -> None:
         waiters, self._waiters = self._waiters, []

@@ -14,10 +14,10 @@ Only `Worker` makes a move, in the method named below, and a move that is not in
                                the failure handler for a worker that fails every call, or for a reload.
     DRAINING  drain            The pool, when the worker is surplus or evicted, when its successor is ready, or
                                when asked for a replacement at once. The failure handler, when a call has timed out.
-    KILLED    stop             The pool, when the worker has drained.
-              kill             The pool, when a load has failed or is not wanted, when a process has died, or when the
-                               model is closed. The governor, when memory runs out. The failure handler, once it has
-                               the stack of a call that timed out.
+    KILLED    stop             The pool's lifecycle, when the worker has drained.
+              kill             The pool, when a load has failed or is not wanted, or when the model is closed. The
+                               lifecycle, when a process has died. The governor, when memory runs out. The failure
+                               handler, once it has the stack of a call that timed out.
     GONE      mark_gone        The pool, when the processes have ended and their memory is free.
 
 An OUTGOING worker whose successor never loads goes on serving. From the first move past SERVING, a worker has one
