@@ -20,7 +20,7 @@ RUN if [ -z "$TORCH_INDEX$CUDA_VERSION" ]; then TORCH_INDEX=https://download.pyt
 
 # What handlers import besides torch, such as "transformers timm".
 ARG PACKAGES=""
-ARG EXTRAS=otel,profile,s3
+ARG EXTRAS=otel,s3
 COPY pyproject.toml README.md LICENSE /usr/src/stoker/
 COPY src /usr/src/stoker/src
 RUN pip install --no-cache-dir "/usr/src/stoker[${EXTRAS}]" $PACKAGES
