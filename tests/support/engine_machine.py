@@ -86,7 +86,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.answers, self.expected_versions, self.streams, self.orders = {}, {}, {}, []
         self.begun, self.ends, self.submitted = Counter(), 0, 0
         self.left_while_queued, self.holder_of_sequence = set(), {}
-        self.shadowed_by, self.may_move = {}, 0
+        self.shadowed_by = {}
         observer = Observer()
         observer.call_ended = self.count_end
 
@@ -180,7 +180,6 @@ class EngineMachine(RuleBasedStateMachine):
                 self.shadowed_by[id] = rollout.version
             else:
                 self.expected_versions[id].add(rollout.version)
-                self.may_move += 1
         if not version and self.has_sequences:  # it may have begun under another default
             self.expected_versions[id] = {"1", "2"}
         self.submitted += isinstance(self.answers[id], asyncio.Future) and not isinstance(
@@ -425,7 +424,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.do()
         assert [id for id, answer in self.answers.items() if not answer.done()] == []
         assert [reading.result() for _, reading in self.streams.values()] == [None] * len(self.streams)
-        assert 0 <= self.ends - self.submitted <= self.may_move  # a call that a canary moves ends once for each version
+        assert self.ends == self.submitted
         assert all(order.done() for order in self.orders)
         states = {model.spec.version: [each.state for each in model.workers] for model in self.engine.describe_all()}
         asleep = {model.spec.version for model in self.engine.describe_all() if model.state is ModelState.IDLE}

@@ -23,6 +23,7 @@ class Call(Struct):
     route: str = ""  # for one of OpenAI's routes, the handler's method; see wire/routes.py
     served_by: str = ""  # the version that has it; the engine sets it, and may change it until the answer begins
     is_copy: bool = False  # a shadow's, which no client waits for
+    is_lent: bool = False  # a canary's, which moves to the old version if the new one never starts it
 
 
 class Pieces(Protocol):

@@ -104,6 +104,70 @@ def test_a_lost_sequence_that_is_started_again_stays_with_the_version_that_began
     assert step() == ("2", 200)
 
 
+@pytest.mark.parametrize("ending", ["full queue", "rollback"])
+def test_a_call_that_moves_to_the_old_version_is_counted_once(played, ending):
+    played.handlers["2"] = lambda calls: Work(1)
+    played.start({}, {"job_queue_size": 1 if ending == "full queue" else 100}, percent=99.999)
+    tasks = [played.send() for _ in range(8)]
+    played.wait(0.1)
+    if ending == "rollback":
+        played.do(played.engine.rollouts.roll_back("m"))
+    played.until(lambda: all(task.done() for task in tasks))
+    assert played.replies["1", 200] >= 6
+    counted = Counter(each.args[4:] for each in played.observer.call_ended.call_args_list)
+    assert counted == {(version, ""): played.replies[version, 200] for version in "12"}
+
+
+def test_a_client_that_leaves_the_new_versions_queue_is_counted(played):
+    played.handlers["2"] = lambda calls: Work(1)
+    played.start(percent=99.999)
+    tasks = [played.send() for _ in range(2)]
+    played.wait(0.1)
+    tasks[1].cancel()
+    played.do(played.engine.rollouts.roll_back("m"))
+    played.do(tasks[0])
+    assert [each.args[4:] for each in played.observer.call_ended.call_args_list] == [("2", "client_left"), ("2", "")]
+
+
+@pytest.mark.parametrize("loss", ["crash", "unregister"])
+def test_a_lost_sequence_ends_like_any_other_once_its_client_has_been_idle(played, loss):
+    def step(id):
+        return played.do(played.send(ts_request_sequence_id=id))[1]
+
+    for version in "12":
+        played.register(version, sequence_batching=True, sequence_max_idle=3000, max_num_sequence=3)
+    assert step("ended") == 200
+    played.wait(2)
+    assert step("idle") == step("retrying") == 200
+    played.wait(1.5)
+    if loss == "crash":
+        played.machine.processes[0].kill(1)
+    else:
+        played.do(played.engine.set_default("m", "2"))
+        played.do(played.engine.unregister("m", "1"))
+    played.wait(0.1)
+    assert step("ended") == 200
+    for _ in range(5):
+        assert step("retrying") is Failure.SEQUENCE_LOST
+        played.wait(1)
+    assert step("idle") == 200
+    played.wait(3)
+    assert step("retrying") == 200
+
+
+def test_a_sequence_is_not_idle_while_an_unregistered_version_finishes_its_call(played):
+    played.handlers["1"] = lambda calls: Work(3)
+    for version in "12":
+        played.register(version, sequence_batching=True, sequence_max_idle=1000)
+    running = played.send(ts_request_sequence_id="a")
+    played.do(played.engine.set_default("m", "2"))
+    leaving = played.loop.create_task(played.engine.unregister("m", "1"))
+    played.wait(2)
+    assert played.do(played.send(ts_request_sequence_id="a")) == ("2", Failure.SEQUENCE_LOST)
+    played.do(leaving)
+    assert running.result() == ("1", 200)
+
+
 # Shadows
 
 
@@ -133,6 +197,15 @@ def test_a_request_that_names_a_shadowed_version_goes_before_the_copies(played, 
     began = played.loop.now
     assert played.do(played.send("2")) == ("2", 200)
     assert played.loop.now - began < 2
+
+
+def test_a_shadow_whose_copies_wait_behind_requests_that_name_it_is_not_silent(played):
+    played.handlers["2"] = lambda calls: Work(0.5)
+    played.start(REPEATABLE, **SHADOW)
+    named = [played.send("2") for _ in range(80)]
+    played.wait(1, clients=1)
+    played.do(named[-1])
+    assert played.status.state == "running", played.status.message
 
 
 def test_copies_do_not_take_the_memory_that_a_lone_request_may_have(played, monkeypatch):

@@ -10,6 +10,11 @@ from stoker.engine.calls.stream import Stream
 from stoker.engine.clock import NEVER, Clock
 from stoker.engine.observer import Observer
 
+# No handler has seen such a call, so another version can take it.
+NEVER_STARTED = (
+    *(Failure.QUEUE_FULL, Failure.NO_TICKET, Failure.NO_SEQUENCE_SLOT),
+    *(Failure.NO_WORKERS, Failure.MODEL_FAILED, Failure.STILL_LOADING),
+)
 _LATE_STATUS = "The handler set an error status after its stream had begun."
 
 
@@ -108,7 +113,9 @@ class Job:
         total = self.clock() - self.queued_at
         queued = total if self.sent_at is NEVER else self.sent_at - self.queued_at
         call, problem = self.call, "" if 0 < status < 400 else _problem(failure, status)
-        if call.is_copy:
+        if failure and call.is_lent and failure.failure in NEVER_STARTED:
+            self.traced = None  # it is counted and traced by the version that it moves to
+        elif call.is_copy:
             self.observer.copy_ended(call.model, call.served_by, total, problem)
         else:
             self.observer.call_ended(call.model, call.version, queued, total, call.served_by, problem)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, takewhile
 
+from stoker.domain.call import Call
 from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.spec import Tuning
 from stoker.engine.calls.job import Job
@@ -124,8 +125,8 @@ class Dispatcher:
     def fail_all(self, failure: CallFailed) -> None:
         self._drop(lambda _: True, failure)
 
-    def fail_openai_calls(self, failure: CallFailed) -> None:
-        self._drop(lambda job: bool(job.call.route), failure)
+    def fail_calls(self, which: Callable[[Call], bool], failure: CallFailed) -> None:
+        self._drop(lambda job: job.is_wanted and which(job.call), failure)
 
     def pump(self) -> None:
         """Hands out as much as the workers have room for."""

@@ -136,6 +136,10 @@ class Model:
         """Whether the call goes on with a sequence that is open here."""
         return isinstance(self._dispatcher, SequenceDispatcher) and self._dispatcher.has_sequence_of(call)
 
+    def give_back_lent_calls(self) -> None:
+        """Refuses those of a canary's calls that still wait, and so moves them to the old version."""
+        self._dispatcher.fail_calls(lambda call: call.is_lent, CallFailed(Failure.NO_WORKERS, self._name))
+
     def scale(self, least: int, most: int) -> None:
         self.tuning = replace(self.tuning, min_workers=least, max_workers=most)
         self.pool.scale(least, most)
@@ -278,7 +282,7 @@ class Model:
             self._dispatcher.fail_all(CallFailed(failure, self._name, self.pool.loads.incident))
         if self._had_openai_calls and self._is_known_not_typed():  # they came before a worker had loaded
             self._had_openai_calls = False
-            self._dispatcher.fail_openai_calls(CallFailed(Failure.NOT_TYPED, self._name))
+            self._dispatcher.fail_calls(lambda call: bool(call.route), CallFailed(Failure.NOT_TYPED, self._name))
         self._dispatcher.pump()
 
     async def before_stop(self, worker: Worker) -> None:

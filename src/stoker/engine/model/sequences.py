@@ -9,6 +9,7 @@ from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.policies import SequenceHeaders
 from stoker.engine.calls.job import Job
 from stoker.engine.calls.lost_sequences import LostSequences
+from stoker.engine.clock import NEVER
 from stoker.engine.model.dispatcher import Dispatcher
 from stoker.engine.workers.worker import Worker
 
@@ -84,8 +85,8 @@ class SequenceDispatcher(Dispatcher):
         """Its sequences' state went with it. Starting them afresh in silence would give wrong answers."""
         for sequence in [sequence for sequence in self._open.values() if sequence.worker is worker]:
             del self._open[sequence.id]
-            self._note_lost(sequence)
             self._drop(sequence.jobs.copy().__contains__, CallFailed(Failure.SEQUENCE_LOST, self._model))
+            self._note_lost(sequence)
 
     def expect_no_more(self) -> None:
         """From this moment, and not only once the workers have gone, the next call would reach another version."""
@@ -163,9 +164,9 @@ class SequenceDispatcher(Dispatcher):
             job.call.headers.append((names.start.encode(), b"true"))
         job.call.headers.append((names.id.encode(), sequence_id.encode("latin-1")))  # in the handler's spelling
         if not (sequence := self._open.get(sequence_id)):
-            versions = self._versions_of(job.call.version is None)
-            is_lost = any(self._lost.has(self._model, version, sequence_id) for version in versions)
-            sequence = _Sequence(sequence_id, job.queued_at, job.queued_at, is_lost)
+            versions, idle = self._versions_of(job.call.version is None), self._tuning.sequence_max_idle / 1000
+            lost = [self._lost.note_call(self._model, each, sequence_id, job.queued_at, idle) for each in versions]
+            sequence = _Sequence(sequence_id, job.queued_at, job.queued_at, any(lost))
         # Calls may queue behind the one that starts a lost sequence afresh.
         if sequence.is_lost and not (_starts(job.call, names) or any(each.is_wanted for each in sequence.jobs)):
             raise CallFailed(Failure.SEQUENCE_LOST, self._model)
@@ -174,8 +175,9 @@ class SequenceDispatcher(Dispatcher):
         return sequence
 
     def _note_lost(self, sequence: _Sequence) -> None:
+        active_at = NEVER if sequence.jobs else sequence.active_at  # it is not idle while a call of it runs
         for version in self._versions_of(sequence.follows_default):
-            self._lost.add(self._model, version, sequence.id)
+            self._lost.add(self._model, version, sequence.id, active_at)
 
     def _versions_of(self, follows_default: bool) -> tuple[str | None, ...]:
         return (self._version, None) if follows_default else (self._version,)

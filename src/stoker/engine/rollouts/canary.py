@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from stoker.domain.call import Call, Reply
 from stoker.domain.errors import CallFailed
+from stoker.engine.calls.job import NEVER_STARTED
 from stoker.engine.lookup import Front
 from stoker.engine.model.model import Model
-from stoker.engine.rollouts.side import NEVER_STARTED, Side
+from stoker.engine.rollouts.side import Side
 from stoker.policy.rollout import may_send
 
 
@@ -42,7 +43,6 @@ class Canary:
     def __init__(self, old: Side, new: Side, percent: float) -> None:
         self.percent = percent
         self._old, self._new = old, new
-        self._lent: dict[str, _Lent] = {}
 
     def submit(self, call: Call) -> asyncio.Future[Reply]:
         old, new = self._old, self._new
@@ -53,33 +53,18 @@ class Canary:
             return old.submit(call)
         if new.turns_down_for_size(call):
             return old.model.submit(call)  # it was not drawn for the old version, and so does not count there
-        copy = replace(call, headers=list(call.headers))
+        copy = replace(call, headers=list(call.headers), is_lent=True)
         attempt = new.submit(copy)
         call.served_by = copy.served_by
-        lent = self._lent[call.id] = _Lent(call, asyncio.get_running_loop().create_future(), attempt)
-        lent.answer.add_done_callback(lambda _: self._forget(lent))
+        lent = _Lent(call, asyncio.get_running_loop().create_future(), attempt)
+        lent.answer.add_done_callback(lambda _: lent.attempt.cancel())
         attempt.add_done_callback(lambda attempt: self._pass_on(lent, attempt, may_move=True))
         return lent.answer
 
     def take_back(self) -> None:
         """Moves the calls that still wait in the new version's queue to the old version."""
-        model = self._new.model
-        if model.tuning.sequence_batching:
-            return  # later calls of their sequences may wait behind them
-        batches = (batch for worker in model.pool.workers for batch in worker.batches.values())
-        begun = {job.call.id for batch in batches for job in batch.jobs}
-        for id, lent in list(self._lent.items()):
-            if id not in begun and not lent.answer.done() and lent.attempt.cancel():
-                self._move(lent)
-
-    def _move(self, lent: _Lent) -> None:
-        self._lent.pop(lent.call.id, None)
-        lent.attempt = self._old.submit(lent.call)
-        lent.attempt.add_done_callback(lambda attempt: self._pass_on(lent, attempt, may_move=False))
-
-    def _forget(self, lent: _Lent) -> None:
-        self._lent.pop(lent.call.id, None)
-        lent.attempt.cancel()
+        if not self._new.model.tuning.sequence_batching:  # later calls of their sequences may wait behind them
+            self._new.model.give_back_lent_calls()
 
     def _pass_on(self, lent: _Lent, attempt: asyncio.Future[Reply], may_move: bool) -> None:
         if attempt.cancelled():
@@ -91,7 +76,8 @@ class Canary:
         elif not error:
             lent.answer.set_result(attempt.result())
         elif may_move and isinstance(error, CallFailed) and error.failure in NEVER_STARTED:
-            self._move(lent)
+            lent.attempt = self._old.submit(lent.call)
+            lent.attempt.add_done_callback(lambda attempt: self._pass_on(lent, attempt, may_move=False))
         else:
             lent.answer.set_exception(error)
 

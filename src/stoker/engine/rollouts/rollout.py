@@ -139,9 +139,7 @@ class Rollout:
         new.sample_memory()
         if (leak := self._incident(self.new, Kind.MEMORY_LEAK)) and not _has_leaked(old.model):
             return self._fail("memory", "A worker of it had to be replaced, because its memory kept growing.", leak)
-        silence = policy.judge_silence(
-            new.total, old.slowest and max(old.slowest, old.longest_wait()), new.longest_wait()
-        )
+        silence = policy.judge_silence(new.total, old.slowest and max(old.slowest, old.longest_wait()), new.silence())
         verdict = silence or policy.judge(self.plan, self._steps, old.memory, new.memory, now)
         if step.old.batch_times.count:
             old.overdue_after = new.overdue_after = policy.overdue_after(step.old.batch_times)

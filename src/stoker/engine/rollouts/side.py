@@ -9,17 +9,12 @@ from typing import Protocol
 from stoker.domain.call import Call, Pieces, Reply
 from stoker.domain.errors import CallFailed, Failure
 from stoker.domain.incident import Incident
-from stoker.engine.calls.job import Job
+from stoker.engine.calls.job import NEVER_STARTED, Job
 from stoker.engine.clock import Clock
 from stoker.engine.model.model import Model
 from stoker.engine.workers.worker import Batch
 from stoker.policy.rollout_figures import Counts, MemoryTrace
 
-# No handler has seen such a call, so another version can take it.
-NEVER_STARTED = (
-    *(Failure.QUEUE_FULL, Failure.NO_TICKET, Failure.NO_SEQUENCE_SLOT),
-    *(Failure.NO_WORKERS, Failure.MODEL_FAILED, Failure.STILL_LOADING),
-)
 # These come of the load, the client or an earlier failure, and say nothing about the version.
 _NOT_COUNTED = (
     *NEVER_STARTED,
@@ -58,6 +53,7 @@ class Side:
         self._retried: dict[str, tuple[set[str], CallFailed | None]] = {}  # the rest of its batch, and their failure
         self._group_began, self._group_size = 0.0, 0
         self._served = 0  # also the calls that name this version, since those take memory too
+        self._served_at = -math.inf
         model.on_batch, model.on_retry = self._batch_served, self._retrying
 
     def close(self) -> None:
@@ -90,6 +86,10 @@ class Side:
         now = self._clock()
         return now - next(iter(self.in_flight.values()), now)
 
+    def silence(self) -> float:
+        """How long calls have waited while none was answered. Those that name this version may have gone first."""
+        return min(self.longest_wait(), self._clock() - self._served_at)
+
     def _retrying(self, jobs: list[Job]) -> None:
         if all(job.call.id in self.in_flight for job in jobs):
             ids = {job.call.id for job in jobs}
@@ -115,7 +115,8 @@ class Side:
         return any(job.call.id == id for batches in late for batch in batches for job in batch.jobs)
 
     def _batch_served(self, batch: Batch, seconds: float) -> None:
-        self._served += sum(job.is_over for job in batch.jobs)
+        if ended := sum(job.is_over for job in batch.jobs):
+            self._served, self._served_at = self._served + ended, self._clock()
         own = next((job for job in batch.jobs if job.call.id in self.in_flight), None)
         if own and batch.number > _WARM_UP_BATCHES:
             self.counts.add_batch(seconds, len(batch.jobs), min(self.extra_delay, own.sent_at - own.queued_at))
