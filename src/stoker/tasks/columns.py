@@ -3,26 +3,35 @@
 The types matter most for categories. An encoder that learnt 1 takes "1" for an unknown category, and may not say so.
 """
 
+from functools import reduce
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import AllowInfNan, BeforeValidator, StrictBool, StrictFloat, StrictInt, StrictStr
-from sklearn.compose import ColumnTransformer
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
+from sklearn.ensemble import StackingClassifier, StackingRegressor, VotingClassifier, VotingRegressor
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.impute import SimpleImputer
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from stoker.worker.apis.typed.entry import Unservable
 
 _FINITE = Annotated[StrictFloat, AllowInfNan(False)]
+_FLAG_AS_NUMBER = BeforeValidator(lambda value: int(value) if type(value) is bool else value)
+_ENSEMBLES = (VotingClassifier, VotingRegressor, StackingClassifier, StackingRegressor)
+_ONE_FOR_EACH_TARGET = (OneVsRestClassifier, MultiOutputClassifier, MultiOutputRegressor)
+_NEWER_WRAPPERS = ("FixedThresholdClassifier", "TunedThresholdClassifierCV", "FrozenEstimator")  # not in release 1.4
 
 # In each of them, null is a missing value. The model says whether it can take one.
 # A number may be true or false, as in the columns that `pandas.get_dummies` makes.
-NUMBER = Annotated[_FINITE, BeforeValidator(lambda value: int(value) if type(value) is bool else value)] | None
+NUMBER = Annotated[_FINITE, _FLAG_AS_NUMBER] | None
 TEXT = StrictStr | None
 FLAG = StrictBool | None
-WHOLE = StrictInt | None
+WHOLE = Annotated[StrictInt, _FLAG_AS_NUMBER] | None
 ANY = StrictStr | StrictBool | StrictInt | _FINITE | None
 
 
@@ -37,8 +46,8 @@ class Column(NamedTuple):
 def takes_texts(model: Any) -> bool:
     """Whether a row is one text. A vectorizer that reads files would take a client's text for a path."""
     first = _first_step(model)
-    if isinstance(first, FeatureUnion):
-        return all(takes_texts(part) for _, part in first.transformer_list)
+    if members := _members(first):
+        return all(map(takes_texts, members))
     return isinstance(first, CountVectorizer | HashingVectorizer) and first.input == "content"
 
 
@@ -67,11 +76,13 @@ def _of_first_step(first: Any, count: int) -> list[Column]:
         return _through_columns(encoder, count)
     if takes_texts(first):
         return [Column(StrictStr)] * count
-    if len(categories := getattr(first, "categories_", ())) == count:
-        return [_of_categories(values) for values in categories]
+    if members := _members(first):
+        return [reduce(_narrower, each) for each in zip(*(_columns(part, count) for part in members), strict=True)]
+    if len(categories := getattr(first, "categories_", ())) >= count:  # an imputer may add indicators at the end
+        return [_of_categories(values) for values in categories[:count]]
     is_ours = type(first).__module__.startswith("sklearn.")
-    takes_only_numbers = is_ours and not isinstance(first, FunctionTransformer | FeatureUnion | SimpleImputer)
-    # Such as a voting ensemble of pipelines, or trees that encode categories themselves.
+    takes_only_numbers = is_ours and not isinstance(first, FunctionTransformer | SimpleImputer)
+    # Such as a bagging ensemble of pipelines, or trees that encode categories themselves.
     hides_steps = any("__" in name for name in first.get_params()) if is_ours else True
     has_categories = getattr(first, "is_categorical_", None) is not None
     return [Column(NUMBER if takes_only_numbers and not (hides_steps or has_categories) else ANY)] * count
@@ -90,9 +101,28 @@ def _through_columns(transformer: Any, count: int) -> list[Column]:
             keys = [names.index(name) for name in keys]
         positions = np.arange(count)[keys].tolist() if keys else []
         for position, column in zip(positions, _columns(step, len(positions)), strict=True):
-            if columns[position] in (Column(ANY), Column(NUMBER)) and column != Column(ANY):
-                columns[position] = column
+            columns[position] = _narrower(columns[position], column)
     return columns
+
+
+def _narrower(one: Column, other: Column) -> Column:
+    """For a column that two steps read. Of two folds of the data, one may have had no missing value."""
+    if one.type is other.type and other.missing is None:
+        return other
+    return other if one in (Column(ANY), Column(NUMBER)) and other != Column(ANY) else one
+
+
+def _members(model: Any) -> list[Any]:
+    """The fitted parts to which a model hands its input unchanged."""
+    if isinstance(model, FeatureUnion):
+        return [part for _, part in model.transformer_list]
+    if isinstance(model, CalibratedClassifierCV):
+        return [each.estimator for each in model.calibrated_classifiers_]
+    if isinstance(model, TransformedTargetRegressor):
+        return [model.regressor_]
+    if type(model).__name__ in _NEWER_WRAPPERS:
+        return [getattr(model, "estimator_", model.estimator)]
+    return list(model.estimators_) if isinstance(model, _ENSEMBLES + _ONE_FOR_EACH_TARGET) else []
 
 
 def _steps(model: Any) -> list[Any]:

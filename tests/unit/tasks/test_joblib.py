@@ -6,11 +6,15 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
-from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, VotingClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
@@ -30,6 +34,10 @@ def encoding(*steps, columns=None):
     return make_pipeline(first, LogisticRegression())
 
 
+def voting(*models):
+    return VotingClassifier([(str(n), model) for n, model in enumerate(models)], voting="soft")
+
+
 def boosting():
     return HistGradientBoostingClassifier(min_samples_leaf=1, max_iter=2)
 
@@ -39,10 +47,11 @@ def serving(folder, model, data):
     return task_handler("Joblib", folder / "model.joblib")
 
 
+WITH_NONE = table(["x", None, "y", "z"], object)
 CASES = {
     "a step that changes its input": (make_pipeline(StandardScaler(copy=False), LogisticRegression()), NUMBERS),
     "clusters in float32": (make_pipeline(StandardScaler(), KMeans(2)), NUMBERS.astype("float32")),
-    "None among texts": (encoding(), table(["x", None, "y", "z"], object)),
+    "None among texts": (encoding(), WITH_NONE),
     "NaN among texts": (encoding(), table(["x", np.nan, "y", "z"], object)),
     "None among flags": (encoding(), table([True, None, False, True], object)),
     "NaN among numbers": (encoding(), table([1, np.nan, 2, 3])),
@@ -54,6 +63,20 @@ CASES = {
     "an array of objects": (encoding(columns=[0]), np.array([[2**53 + n, 0.5] for n in range(4)], object)),
     "flags as numbers": (LogisticRegression(), table([True, False, False, True])),
     "trees with categories": (boosting(), table(["x", None, "y", "z"], "category")),
+    "an imputer's indicators": (
+        encoding(SimpleImputer(strategy="constant", add_indicator=True), OneHotEncoder()),
+        table(["x", np.nan, "y", "z"], object),
+    ),
+    "flags imputed beside integers": (
+        encoding(SimpleImputer(strategy="most_frequent"), OneHotEncoder(), columns=["a", "b"]),
+        table([True, False, False, True]).astype({"b": int}),
+    ),
+    "a vote": (voting(encoding(), encoding()), WITH_NONE),
+    "a calibration": (CalibratedClassifierCV(encoding(), cv=2), WITH_NONE),
+    "a threshold": (FixedThresholdClassifier(encoding()), WITH_NONE),
+    "one against the rest": (OneVsRestClassifier(encoding()), WITH_NONE),
+    "a transformed target": (TransformedTargetRegressor(make_pipeline(encoding()[0], Ridge())), WITH_NONE),
+    "a vote on texts": (voting(make_pipeline(TfidfVectorizer(), LogisticRegression())), np.array(["aa", "bb"] * 2)),
 }
 
 
@@ -67,7 +90,9 @@ def test_a_row_gets_the_models_own_answer_alone_and_among_others(tmp_path, model
     assert [handler(as_json({"rows": [row]})).json[key][0] for row in rows] == expected
 
 
-@pytest.mark.parametrize("model", [boosting(), encoding(columns=slice("a", "a"))])
+@pytest.mark.parametrize(
+    "model", [boosting(), encoding(columns=slice("a", "a")), voting(LogisticRegression(), encoding())]
+)
 def test_a_category_takes_only_the_type_that_was_learnt(tmp_path, model):
     handler = serving(tmp_path, model, table([1, 2, 3, 4], "category"))
     assert [*handler(as_json({"rows": [{"a": "2", "b": 1}]})).fields] == ["rows.0.a"]
