@@ -24,6 +24,11 @@ _CLASSES, _FIELDS = ("model", "dataclass"), ("model-fields", "dataclass-args")
 _FUNCTIONS = ("function-before", "function-after", "function-wrap", "function-plain")
 _REPEATABLE = ("pydantic._internal.", "stoker.worker.")  # these modules' validators leave a valid value as it is
 _NOT_SCHEMAS = ("default", "expected", "members", "metadata", "serialization")
+# pydantic reads one of numpy's integers as a float, which rounds a 64-bit id. Python's own pass without a call.
+_AS_INT = core_schema.union_schema(
+    [core_schema.int_schema(strict=True), core_schema.no_info_plain_validator_function(codec.as_plain_key)],
+    mode="left_to_right",
+)
 
 
 def result_validator(adapter: TypeAdapter[Any]) -> SchemaValidator:
@@ -63,6 +68,10 @@ class _Rewriter:
         new: Any = {
             key: each if key in _NOT_SCHEMAS else self.rewritten(each, is_in_instance) for key, each in part.items()
         }
+        if kind == "int":
+            return core_schema.chain_schema([_AS_INT, new], ref=new.pop("ref", None))
+        if kind == "default" and part.get("default", ...) is None:  # as in `error: str = None`
+            new["schema"] = core_schema.nullable_schema(new["schema"])
         if kind == "union" and any(isinstance(each, dict) and each["type"] == "float" for each in part["choices"]):
             # pydantic would take numpy's integers and booleans for floats.
             return core_schema.no_info_before_validator_function(codec.as_plain_key, new, ref=new.pop("ref", None))

@@ -65,6 +65,9 @@ class Percent(BaseModel):
     def scale(self):
         self.value *= 100
         return self
+@dataclass
+class Loose:
+    error: str = None
 class Named(BaseModel):
     top_score: float = Field(0, alias="topScore")
 """
@@ -89,6 +92,7 @@ def giving(annotation, result):
         ("Report", "{'row': Row(-1)}", "row.count"),
         ("Rows", "Rows([Row(-1)])", "0.count"),
         ("Checked", "Checked(Row(-1))", "row.count"),
+        ("Loose", "Loose(1)", "error: Input should be a valid string"),
         ("Iterator[Row]", "iter([Row(-1)])", "count"),
     ],
 )
@@ -110,6 +114,11 @@ def test_a_dataclass_with_a_wrong_value_fails_wherever_it_stands(annotation, res
         ("Named", "{'top_score': 1}", '{"topScore":1.0}'),
         ("Named", "{'topScore': 1}", '{"topScore":1.0}'),
         ("list[bool | int | float]", "[np.True_, np.int64(2**53 + 1)]", "[true,9007199254740993]"),
+        ("list[int]", "np.array([2**53 + 1, 2**64 - 1], 'uint64')", "[9007199254740993,18446744073709551615]"),
+        ("dict[int, int | None]", "{np.int64(2**53 + 1): None}", '{"9007199254740993":null}'),
+        ("Row", "Row(np.int64(2**53 + 1))", '{"count":9007199254740993}'),
+        ("list[int | str | float | bool]", "['1', 1.0, 1, True]", '["1",1.0,1,true]'),
+        ("Loose", "Loose()", '{"error":null}'),
     ],
 )
 def test_a_value_is_sent_as_its_declared_type(annotation, result, body):
