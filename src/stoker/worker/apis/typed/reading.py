@@ -130,7 +130,8 @@ class Reader:
             return self.validate({})
         kind = parse_media_type(media_type)
         if self._takes_any_file or not (kind.name == JSON or kind.name.endswith("+json")):
-            value = value_of(self.schema, BODY, media_type, content)
+            is_file = self.schema.has_files and self.schema.kinds == {"object"} and not _is_text(media_type, content)
+            value = content if is_file else value_of(self.schema, BODY, media_type, content)
             if not (isinstance(value, (dict, list)) or self._is_wrapped(value, kind.name)):
                 if self.schema.kinds == {"object"}:
                     raise Invalid((BODY, "Input should be a JSON object, or a form with its fields"))

@@ -355,3 +355,9 @@ def test_the_handlers_own_nan_and_infinity_are_not_refused():
         assert Handler(FLOATS)(as_json(body)).json == "served"
     assert [*taking("float")(request("NaN")).fields] == ["body"]
     assert taking("Annotated[float, Field(allow_inf_nan=True)]")(request("NaN")).json == "nan"
+
+
+def test_a_file_that_is_sent_without_its_form_is_not_asked_to_be_text():
+    handler = Handler("def predict(picture: Image.Image, top_k: int = 3): ...")
+    refused = handler(request(b"\xff\xd8\xff", "image/jpeg"))
+    assert refused.fields == {"body": "Input should be a JSON object, or a form with its fields"}
