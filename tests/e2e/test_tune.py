@@ -37,6 +37,24 @@ def predict(text: str) -> Iterator[str]:
         yield text * 100_000
 """
 
+SPELLER = """
+import time
+
+words, sent = {}, {}
+
+def handle(batch, context):
+    if batch:
+        time.sleep(0.06)
+        ids = [context.get_request_id(index) for index in range(len(batch))]
+        for id, row in zip(ids, batch):
+            if id not in words:
+                words[id], sent[id] = row["body"], 0
+        letters = [words[id][sent[WHOSE]:][:1] for id in ids]
+        sent.update({id: sent[id] + 1 for id in ids})
+        context.stopping_criteria = [lambda _, id=id: sent[id] == 5 for id in ids]
+        return letters
+"""
+
 
 def sleeper(answer):
     """A handler whose batches all cost the same, so that the largest wins unless it is rejected."""
@@ -45,7 +63,7 @@ def sleeper(answer):
 
     def handle(batch, context):
         time.sleep(0.1 if batch else 0)
-        return batch and {answer}
+        return batch and ({answer})
     """
 
 
@@ -104,12 +122,22 @@ def test_a_typed_handler_is_tuned_and_gets_a_yaml_file(folder):
     assert "batchSize: 4\n" in (folder / found["written"]).read_text()
 
 
+TYPES_THE_FIRST = "context.set_response_content_type(0, 'image/png')"
+
+
 @pytest.mark.parametrize(
     "answer, inputs, rejected, said",
     [
         ('[row["body"] for row in batch[::-1]]', "inputs", "answers", "changes (body: "),
         ('[batch[0]["body"]]', "inputs", "fails", "fails."),
         ('[batch[0]["body"]] * len(batch)', "inputs/a.txt", "answers", "as if the handler read only data[0]"),
+        (f"{TYPES_THE_FIRST} or [row['body'] for row in batch]", "inputs", "answers", "changes (content-type: "),
+        (
+            '[batch[at]["body"] for at in range(context.system_properties["batch_size"])]',
+            "inputs",
+            "fails",
+            "IndexError",
+        ),
     ],
 )
 def test_a_handler_that_is_wrong_in_batches_gets_none(folder, answer, inputs, rejected, said):
@@ -117,6 +145,13 @@ def test_a_handler_that_is_wrong_in_batches_gets_none(folder, answer, inputs, re
     assert found["yaml"]["batchSize"] == 1
     batched = [trial for trial in found["trials"] if trial["batch_size"] > 1]
     assert batched and all(trial["rejected"] == rejected and said in trial["reason"] for trial in batched)
+
+
+@pytest.mark.parametrize("whose_position, size", [("id", 4), ("ids[0]", 1)])
+def test_a_continuous_batch_must_be_right_for_a_request_that_joins_late(folder, whose_position, size):
+    write(folder / "model", **{"model-config_yaml": "continuousBatching: true"})
+    found = tune(folder, SPELLER.replace("WHOSE", whose_position))
+    assert found["yaml"]["batchSize"] == size
 
 
 def test_answers_that_cannot_be_compared_leave_the_batch_size_alone(folder):
@@ -185,8 +220,9 @@ def test_larger_batches_are_tried_on_the_same_workers_but_the_winner_is_loaded_a
     assert {"1 4", "4 4"} <= set((folder / "seen").read_text().splitlines())
 
 
-def test_a_setting_that_fails_only_on_workers_that_were_loaded_for_another_is_not_rejected(folder):
-    found = tune(folder, sleeper(f'[row["body"] for row in batch[: {TOLD}]]'))
+@pytest.mark.parametrize("rows", [f"batch[: {TOLD}]", f"(batch[: {TOLD}] * 4)[: len(batch)]"])
+def test_a_setting_that_is_wrong_only_on_workers_that_were_loaded_for_another_is_not_rejected(folder, rows):
+    found = tune(folder, sleeper(f'[row["body"] for row in {rows}]'))
     assert found["yaml"]["batchSize"] == 4 and not any(trial["rejected"] for trial in found["trials"])
 
 

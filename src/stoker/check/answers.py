@@ -68,10 +68,12 @@ class Outcome:
 
     @property
     def answer(self) -> Answer:
-        return Answer(self.status, self.body)
+        return Answer(self.status, self.body, self.content_type)
 
     def matches(self, other: "Outcome") -> bool:
-        return self.is_good and other.is_good and not differences(self.answer, other.answer, most=1)
+        """In status and body."""
+        own, others = Answer(self.status, self.body), Answer(other.status, other.body)
+        return self.is_good and other.is_good and not differences(own, others, most=1)
 
     def __str__(self) -> str:
         if self.failure:

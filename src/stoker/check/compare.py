@@ -9,7 +9,7 @@ from stoker.check.captured import CapturedRequest
 from stoker.check.sides import Input, NoAnswer, Side
 from stoker.domain.errors import StokerError
 from stoker.policy.comparison import Judgement, is_success, judge
-from stoker.policy.differences import Answer, Tolerance
+from stoker.policy.differences import Tolerance
 
 # An answer that is a coin's toss looks steady through these, and the usual three before them, once in a thousand.
 _SECOND_LOOK = 8
@@ -110,8 +110,7 @@ def _sharing_body(outcome: Outcome, earlier: Answers) -> Outcome:
 def _judge(old: Answers, new: Answers, tolerance: Tolerance) -> Judgement:
     if gap := old.gap or new.gap:
         return Judgement("unknown", reason=gap)
-    olds, news = ([Answer(each.status, each.body, each.content_type) for each in side.outcomes] for side in (old, new))
-    return judge(olds, news, tolerance)
+    return judge([each.answer for each in old.outcomes], [each.answer for each in new.outcomes], tolerance)
 
 
 def _latencies(pairs: Sequence[tuple[Answers, Answers]]) -> tuple[Latency, Latency] | None:

@@ -9,7 +9,7 @@ from stoker.check.answers import Outcome, Sample, duration
 from stoker.check.harness import Harness
 from stoker.check.tune.keys import keys_of, may_read_batch_size
 from stoker.check.tune.reference import Reference, spread
-from stoker.check.tune.traffic import Prepared, Run, keep_busy
+from stoker.check.tune.traffic import Prepared, Run, keep_busy, send_batch, send_staggered
 from stoker.check.tune.usage import cpu_seconds_wanted, memory_of
 from stoker.check.variants import leaves_second_unread
 from stoker.config.settings import Settings
@@ -163,9 +163,10 @@ class Bench:
                 model.resize_batches(setting.batch_size)
                 self._loaded, self._is_resized = (setting, model), True
             if self._is_resized and self._has_loaded(setting):
-                result = await self._time(probe, is_new=is_larger)
-                if not result.rejection:
-                    return result
+                with contextlib.suppress(_AnswersChanged):
+                    result = await self._time(probe, is_new=is_larger)
+                    if not result.rejection:
+                        return result
         if self._is_resized:
             await self.unload()
         return None
@@ -237,16 +238,18 @@ class Bench:
         return _has_learnt(learner)
 
     async def _verify(self, setting: Setting) -> Result:
-        """Under load, batches that learn may never have been full."""
+        """Under load, batches may never have been full, or never anything else."""
         await self._load(setting._replace(workers=1, delay=_FULL_BATCH_DELAY))
         size, run, deadline = setting.batch_size, Run(), monotonic() + SECONDS[Purpose.SCOUT]
-        for first in range(0, len(self._requests), size):
-            indexes = [number % len(self._requests) for number in range(first, first + size)]
-            outcomes = await self.harness.ask_together([self._requests[index] for index in indexes])
-            for index, outcome in zip(indexes, outcomes, strict=True):
-                run.add(index, outcome)
-            if run.failed or monotonic() > deadline:
+        for _ in range(0, len(self._requests), size):
+            await send_batch(self.harness, self._requests, size, run)
+            if monotonic() > deadline:
                 break
+        for smaller in sorted({1, size - 1}):
+            await send_batch(self.harness, self._requests, smaller, run)
+        if self.harness.tuning.continuous_batching:  # clients whose answers are equally long stay in step
+            quickest = min(outcome.seconds for outcome in self.reference.outcomes)
+            await send_staggered(self.harness, self._requests, size, quickest, run)
         if fault := await self._fault_in(run):
             return fault
         reference = self.reference

@@ -78,3 +78,25 @@ async def keep_busy(
     await asyncio.gather(*(client() for _ in range(clients)))
     run.seconds = monotonic() - began
     return run
+
+
+async def send_batch(harness: Harness, requests: Sequence[Prepared], size: int, run: Run) -> None:
+    """Sends the run's next requests at once, and adds their answers to it. Does nothing after a failure."""
+    if run.failed:
+        return
+    indexes = [(len(run.latencies) + number) % len(requests) for number in range(size)]
+    outcomes = await harness.ask_together([requests[index] for index in indexes])
+    for index, outcome in zip(indexes, outcomes, strict=True):
+        run.add(index, outcome)
+
+
+async def send_staggered(harness: Harness, requests: Sequence[Prepared], size: int, seconds: float, run: Run) -> None:
+    """Spreads the requests over `seconds`, so that they join a continuous batch that has begun."""
+
+    async def client(number: int) -> None:
+        await asyncio.sleep(seconds * number / size)
+        if not run.failed:
+            index = number % len(requests)
+            run.add(index, await harness.ask(requests[index]))
+
+    await asyncio.gather(*map(client, range(size)))
