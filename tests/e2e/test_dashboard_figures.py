@@ -189,6 +189,11 @@ def test_what_was_written_for_a_model_that_has_left_goes_to_no_other(server, pag
     page.wait("#route", "leaving/1.0")
 
 
+def test_a_link_to_a_model_that_has_left_does_not_say_that_there_are_none(server, browser):
+    with opened(browser, server, "?model=gone") as page:
+        assert page.wait("#no-models", ".+")[0] == "gone is not registered."
+
+
 def test_the_try_box_takes_what_the_model_allows(server):
     source = "def handle(batch, context): return batch and [len(batch[0]['body'])]"
     assert server.load("roomy", source, {"maxRequestSize": 8 << 20}).ok and server.load("usual", source).ok

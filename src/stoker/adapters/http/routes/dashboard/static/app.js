@@ -54,7 +54,7 @@ function showState(state, model, span) {
   const models = state.models.filter((each) => !model || each.modelName === model);
   showFilters(state.models, model, span, models.length > 0);
   showRollouts(models, Boolean(model));
-  showModels(models);
+  showModels(models, model);
   offerTargets(models, state.models);
   showIncidents(state.incidents, state.incidentCount);
   showAttention(models, state);

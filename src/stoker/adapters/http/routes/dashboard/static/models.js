@@ -21,7 +21,7 @@ const FIGURES = [
   ["GPU memory", (model) => (total(model, "gpuMemory") ? [size(total(model, "gpuMemory"))] : [])],
 ];
 
-export function showModels(models) {
+export function showModels(models, chosen) {
   const figures = models.some((model) => model.deviceType === "gpu") ? FIGURES : FIGURES.slice(0, -1);
   const headings = [...["Model", "State", "Workers"].map((text) => html("th", {}, text)), ...figures.map(([text]) => html("th", { class: "number" }, text))];
   show(byId("headings"), ...headings);
@@ -32,6 +32,7 @@ export function showModels(models) {
   const note = (content) => html("tr", { class: "note" }, html("td", { colspan: headings.length }, ...content));
   const rows = ordered.flatMap((model) => [row(model, versions.get(model.modelName).length > 1, figures), ...notes(model).map(note)]);
   show(byId("models"), ...rows);
+  show(byId("no-models"), chosen ? `${chosen} is not registered.` : "No model is registered.");
   byId("no-models").hidden = models.length > 0;
 }
 
