@@ -11,6 +11,7 @@ from stoker.check.harness import Harness
 from stoker.check.report import Finding, Verdict
 from stoker.domain.errors import WorkersFailed
 from stoker.domain.incident import Incident
+from stoker.policy.differences import differences
 from stoker.policy.memory_text import megabytes
 from stoker.system.memory import process_memory
 
@@ -53,6 +54,9 @@ async def batching(harness: Harness, baseline: Baseline) -> Finding:
                 if incident and incident.evidence.facts.get("returned_length") == "1":
                     return fault(f"A batch of {size} got one answer, as if the handler read only data[0]. {_ONE_EACH}")
                 return fault(f"A batch of {size} fails, though each request works alone. {failed}", incident)
+            if not (lone := await harness.ask(pairs[0][0])).is_good:
+                text = f"A batch of 1 fails when the batch size is {size}, and batches are not always full. {lone}"
+                return fault(text, lone.incident)
             if baseline.is_steady and await _copies_first_answer(harness, baseline, pairs, outcomes):
                 return fault(
                     f"Every request of a batch gets the first one's answer: it reads only data[0]. {_ONE_EACH}"
@@ -70,6 +74,9 @@ async def batching(harness: Harness, baseline: Baseline) -> Finding:
                 return (
                     fault(text, quoted=quoted) if is_swap else Finding("batch", "warn", text + quoted, {"size": size})
                 )
+            if differences(alone.answer, batched.answer, most=1):  # only the content type is left to differ
+                text = f"In a batch, {sample.name} gets the content type {batched.content_type or '(none)'}"
+                return fault(f"{text}, and not {alone.content_type}. Set it for the index of each request.")
     answers = "the same answers as its requests alone" if baseline.is_steady else "an answer for each request"
     return Finding("batch", "ok", f"A batch of {size} gets {answers}.", {"size": size})
 
