@@ -9,11 +9,13 @@ from typing import Any
 from entry_point import listed_models, load
 from starlette.requests import Request
 
-from stoker.adapters.ray.local_cluster import keep_quiet, keep_replica_on_loopback
+from stoker.adapters.ray.local_cluster import keep_private
 
 
 class Plain:
     def __init__(self, model: dict[str, Any]) -> None:
+        from stoker.adapters.ray.internals import keep_replica_on_loopback  # it imports Ray, which must wait
+
         keep_replica_on_loopback()
         self.handle, self.turn = load(model), asyncio.Lock()
 
@@ -24,7 +26,7 @@ class Plain:
 
 
 if __name__ == "__main__":
-    keep_quiet(is_local=True)
+    keep_private(is_local=True)
     import entry_point
     from ray import cloudpickle, serve
 
